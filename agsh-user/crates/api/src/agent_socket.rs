@@ -12,7 +12,7 @@ use crate::result_limit::ResultLimit;
 use crate::verb_spec::{Media, Object};
 
 /// The interval at which the broker sends progress during a call, to show that it is alive.
-pub const HEARTBEAT: Duration = Duration::from_secs(2);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The most concurrent calls of one run. Further calls wait in FIFO order.
 pub const MAX_CALLS_AT_ONCE: usize = 64;
@@ -48,7 +48,7 @@ pub enum Request {
     Watch { known: Option<Vec<String>> },
     /// Checks a token. Answered with `Ok` if it belongs to the run's agent identity, and otherwise with the reason.
     Vouch { token: String },
-    /// Answered with a [`Reply::Progress`] every [`HEARTBEAT`], and finally with a [`Reply::Done`]. If `progress` is
+    /// Answered with a [`Reply::Progress`] every [`HEARTBEAT_INTERVAL`], and finally with a [`Reply::Done`]. If `progress` is
     /// set, the verb's own progress messages are sent too.
     Call {
         verb: String,

@@ -7,7 +7,7 @@ use hyper::header::{CONNECTION, HeaderName};
 
 /// How long a server waits after `accept` fails. The usual cause is a lack of fds or memory, so an immediate retry
 /// would fail too.
-pub const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Returns the token of an `Authorization: Bearer` header.
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {

@@ -88,7 +88,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::TriggerChanged(change) => {
             let trigger = change.trigger.clone().unwrap_or_default();
             let work = command(&trigger.terms.clone().unwrap_or_default().command);
-            format!("{} {} by {}: {}: {work}", trigger.name, change.action, change.by, occasion(&trigger))
+            format!("{} {} by {}: {}: {work}", trigger.name, change.action, change.by, trigger_condition(&trigger))
         }
         Kind::TriggerFired(firing) => {
             let why = if firing.reason.is_empty() { String::new() } else { format!(" ({})", firing.reason) };
@@ -105,13 +105,13 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::IdentityAdded(change) | Kind::IdentityRemoved(change) => {
             let Identity { name, user, kind, tier, autonomy, .. } = change.identity.clone().unwrap_or_default();
             let bounds = if tier.is_empty() { String::new() } else { format!(" ({tier}, autonomy {autonomy})") };
-            format!("{kind} {}{bounds} by {}", holder(&user, &name), change.by)
+            format!("{kind} {}{bounds} by {}", qualified_name(&user, &name), change.by)
         }
         Kind::TokenIssued(change) | Kind::TokenRevoked(change) => {
             let Token { id, user, identity, scopes, expires_unix_nano, .. } = change.token.clone().unwrap_or_default();
             let scopes = scopes.join(", ");
             let until = proto::rfc3339(expires_unix_nano, 0);
-            format!("{id} of {} ({scopes}; until {until}) by {}", holder(&user, &identity), change.by)
+            format!("{id} of {} ({scopes}; until {until}) by {}", qualified_name(&user, &identity), change.by)
         }
         Kind::TokenRefused(refused) => {
             format!("{} at {}: {}", quoted(&refused.token_id), refused.address, refused.reason)
@@ -156,7 +156,7 @@ fn model_call(call: &proto::ModelCall) -> String {
 }
 
 /// Describes when a trigger fires.
-pub fn occasion(trigger: &proto::Trigger) -> String {
+pub fn trigger_condition(trigger: &proto::Trigger) -> String {
     let when = trigger.when.clone().unwrap_or_default();
     let matches = when.matches.iter().map(|(field, pattern)| format!("{field}={pattern}"));
     let words = [when.kind, when.cron, when.time_zone, trigger.webhook_path.clone()].into_iter();
@@ -193,7 +193,7 @@ pub fn pruning(pruned: &proto::LogPruned) -> String {
 }
 
 /// Returns `USER`, or `USER/IDENTITY` for one of a user's identities.
-pub fn holder(user: &str, identity: &str) -> String {
+pub fn qualified_name(user: &str, identity: &str) -> String {
     if identity.is_empty() { user.into() } else { format!("{user}/{identity}") }
 }
 

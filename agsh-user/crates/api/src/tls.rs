@@ -21,7 +21,7 @@ pub const GRPC: &str = "h2";
 pub fn acceptor(certificates: &str, key: &str, protocol: &str) -> Result<TlsAcceptor> {
     let chain = pem::certificates(certificates, "the file of --tls-cert")?;
     let key = pem::private_key(key, "the file of --tls-key")?;
-    let provider = pem::cryptography();
+    let provider = pem::crypto_provider();
     let clients = if protocol == GRPC {
         Arc::new(AnyCertificate(provider.signature_verification_algorithms))
     } else {

@@ -34,7 +34,7 @@ impl Follower {
     }
 
     /// Skips past the event `seq`, which cannot be read.
-    pub fn pass_over(&mut self, seq: u64) {
+    pub fn skip_past(&mut self, seq: u64) {
         self.filter.from_seq = seq.saturating_add(1);
     }
 

@@ -20,7 +20,7 @@ pub use crate::counts::{BUCKET_MILLIS, Counts};
 pub use crate::error::Error;
 pub use crate::export::Exporters;
 pub use crate::follower::Follower;
-pub use crate::log::{Filter, Log, RETRY, Redact};
+pub use crate::log::{Filter, Log, Redact, WRITE_RETRY_INTERVAL};
 pub use crate::ocsf::Mapper;
 pub use crate::sqlite::Layout;
 pub use crate::writer::{Change, Mark};

@@ -9,7 +9,6 @@ use std::time::Duration;
 use agsh_api::constants::MAX_EVENT_BYTES;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, LogPruned, VerifyResponse};
-use agsh_base::hash::to_hex;
 use agsh_base::sync::lock;
 use agsh_sys::clock;
 use prost::Message as _;
@@ -32,7 +31,7 @@ const PAGE_BYTES: usize = 64 << 10;
 /// The most idle read connections in the pool. Each has its own page cache and fds.
 const IDLE_READERS: usize = 4;
 /// The interval between attempts at a write that must not be lost.
-pub const RETRY: Duration = Duration::from_secs(1);
+pub const WRITE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an append waits for an unresponsive disk. Its events may still be written after the timeout.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
@@ -145,7 +144,7 @@ impl Log {
 
     async fn commit_with_retry(&self, change: &Arc<Change>) {
         while self.commit(change).await.is_err() {
-            tokio::time::sleep(RETRY).await;
+            tokio::time::sleep(WRITE_RETRY_INTERVAL).await;
         }
     }
 
@@ -345,7 +344,12 @@ impl Log {
 
     /// Calls `visit` on the events up to `through` that match `filter`, newest first, until it returns false. A corrupt
     /// event is an error only if `filter` names a run, so that one bad event does not break a list of all runs.
-    pub fn backwards(&self, filter: &Filter, through: u64, mut visit: impl FnMut(Event) -> bool) -> Result<(), Error> {
+    pub fn visit_newest_first(
+        &self,
+        filter: &Filter,
+        through: u64,
+        mut visit: impl FnMut(Event) -> bool,
+    ) -> Result<(), Error> {
         let (sql, values) = query(filter, through);
         self.with_reader(|db| {
             let mut select = db.prepare_cached(&(sql + " DESC"))?;
@@ -367,10 +371,14 @@ impl Log {
     pub fn last(&self, run_id: &str, kind: &str) -> Result<Option<Event>, Error> {
         let kinds = vec![kind.into()];
         let mut last = None;
-        self.backwards(&Filter { run_id: Some(run_id.into()), kinds, ..Filter::default() }, u64::MAX, |event| {
-            last = Some(event);
-            false
-        })?;
+        self.visit_newest_first(
+            &Filter { run_id: Some(run_id.into()), kinds, ..Filter::default() },
+            u64::MAX,
+            |event| {
+                last = Some(event);
+                false
+            },
+        )?;
         Ok(last)
     }
 
@@ -453,5 +461,5 @@ fn decode(row: &Row<'_>) -> Result<Event, Error> {
     // repeat events.
     let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
     let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
-    Ok(Event { hash: to_hex(hash), ..event })
+    Ok(Event { hash: hex::encode(hash), ..event })
 }

@@ -9,7 +9,8 @@ pub(crate) const COMMON_KINDS: [&str; 3] = ["call_started", "call_ended", "kerne
 pub(crate) const IS_RARE: &str = "kind != 'call_started' AND kind != 'call_ended' AND kind != 'kernel_allowed'";
 
 /// The log's layout. Verb calls wait for each commit, so commits do not wait for an fsync.
-pub(crate) const LAYOUT: Layout = Layout { what: "log", tag: *b"agsh", format: 1, schema: SCHEMA, is_careful: false };
+pub(crate) const LAYOUT: Layout =
+    Layout { what: "log", tag: *b"agsh", format: 1, schema: SCHEMA, sync_and_wipe: false };
 
 const SCHEMA: &str = "
     CREATE TABLE events (

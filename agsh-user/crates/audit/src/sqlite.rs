@@ -32,7 +32,7 @@ pub struct Layout {
     pub format: i32,
     pub schema: &'static str,
     /// Whether each commit is synced to disk, and deleted data is overwritten.
-    pub is_careful: bool,
+    pub sync_and_wipe: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -151,7 +151,7 @@ fn refuse(db: &Connection, path: &Path, why: Error) -> Error {
 }
 
 fn prepare(db: &Connection, layout: &Layout, is_new: bool) -> rusqlite::Result<()> {
-    if layout.is_careful {
+    if layout.sync_and_wipe {
         // A WAL would retain deleted data, so use SQLite's default rollback journal.
         db.pragma_update(None, "synchronous", "EXTRA")?;
         db.pragma_update(None, "secure_delete", true)?;

@@ -35,13 +35,3 @@ pub fn sha256(parts: &[&[u8]]) -> [u8; 32] {
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(sha256(&[bytes.as_ref()]))
 }
-
-/// `hex::encode` is slow enough to show where each event needs it.
-pub fn to_hex(bytes: &[u8]) -> String {
-    const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    let mut digits = vec![[0; 2]; bytes.len()];
-    for (pair, byte) in digits.iter_mut().zip(bytes) {
-        *pair = [DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 0xf)]];
-    }
-    String::from_utf8(digits.into_flattened()).unwrap_or_default()
-}

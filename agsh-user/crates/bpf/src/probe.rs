@@ -11,7 +11,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_ipc::host_checks::BPFFS;
-use agsh_sys::attempts::{self, Children};
+use agsh_sys::attempts::{self, ProbeForker};
 use agsh_sys::wire;
 use libc::{PROT_EXEC, PROT_READ};
 use nix::errno::Errno;
@@ -180,7 +180,7 @@ pub fn serve(enforcer: &UnixStream) -> Result<()> {
     }
     let outside: String = wire::receive(enforcer).context("cannot read from the enforcer")?;
     let prepare = || -> std::io::Result<_> {
-        let children = Children::of_single_thread()?;
+        let children = ProbeForker::of_single_thread()?;
         let objects = Objects::make(&outside)?;
         Ok((objects.file.metadata()?.dev(), children, objects))
     };

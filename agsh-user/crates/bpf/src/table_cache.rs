@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use agsh_base::error::{Error, Result};
 use agsh_base::sync::lock;
-use agsh_policy::{Compiled, Ingredients};
+use agsh_policy::{Compiled, TableInputs};
 
 use crate::tables::{self, TableMap};
 
@@ -19,11 +19,11 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Each entry has what a table was compiled from, the table, and when it was last used. The most recent comes first.
 #[derive(Default)]
-pub(crate) struct TableCache(Mutex<Vec<(Ingredients, Arc<TableMap>, Instant)>>);
+pub(crate) struct TableCache(Mutex<Vec<(TableInputs, Arc<TableMap>, Instant)>>);
 
 impl TableCache {
     pub(crate) fn table_for(&self, compiled: &Compiled) -> Result<Arc<TableMap>> {
-        let ingredients = compiled.ingredients();
+        let ingredients = compiled.inputs();
         let cached = lock(&self.0).extract_if(.., |(other, ..)| *other == ingredients).next();
         let table = match cached {
             Some((_, table, _)) => table,

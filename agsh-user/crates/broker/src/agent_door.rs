@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_api::agent_socket::{
-    Greeting, HEARTBEAT, MAX_REQUEST_VALUES, Outcome, QUEUED, Reply, Request, SMALL_REQUEST_BYTES,
+    Greeting, HEARTBEAT_INTERVAL, MAX_REQUEST_VALUES, Outcome, QUEUED, Reply, Request, SMALL_REQUEST_BYTES,
 };
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::{async_wire, proto};
@@ -23,7 +23,7 @@ use crate::broker::Broker;
 use crate::call::Caller;
 use crate::run::Run;
 
-/// The shortest time between two progress messages. The longest is [`HEARTBEAT`], because some clients give up on a
+/// The shortest time between two progress messages. The longest is [`HEARTBEAT_INTERVAL`], because some clients give up on a
 /// silent call, and because `agsh mcp` must be able to tell that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -44,7 +44,7 @@ fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
     // A process that is in one run and has started another is there to serve the child's verbs, so the child wins.
     let run = broker.runs.find(|record| record.uid == peer.uid && record.caller == peer.process);
-    let run = run.or_else(|| broker.runs.find(|record| record.uid == peer.uid && record.holds(&peer)));
+    let run = run.or_else(|| broker.runs.find(|record| record.uid == peer.uid && record.contains_process(&peer)));
     // An engine's calls count as those of the parent run that it drives.
     let run =
         run.and_then(|run| if run.record().is_engine() { broker.runs.parent_of(run.record()) } else { Some(run) });
@@ -136,11 +136,11 @@ async fn next_request<'a>(
     Ok((request, [slot, memory_permit]))
 }
 
-/// Waits for `permit`, and tells the client at each [`HEARTBEAT`] that its call is queued.
+/// Waits for `permit`, and tells the client at each [`HEARTBEAT_INTERVAL`] that its call is queued.
 async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
     let mut permit = std::pin::pin!(permit);
     loop {
-        if let Ok(granted) = tokio::time::timeout(HEARTBEAT, &mut permit).await {
+        if let Ok(granted) = tokio::time::timeout(HEARTBEAT_INTERVAL, &mut permit).await {
             return Ok(granted);
         }
         async_wire::send_async(client, &Reply::Progress(QUEUED.into())).await?;
@@ -152,7 +152,7 @@ async fn forward_progress(mut updates: watch::Receiver<String>, client: &mut Wri
     let started = Instant::now();
     let mut next = started;
     loop {
-        let message = match tokio::time::timeout(HEARTBEAT, updates.changed()).await {
+        let message = match tokio::time::timeout(HEARTBEAT_INTERVAL, updates.changed()).await {
             Ok(Ok(())) if Instant::now() < next => continue,
             Ok(Ok(())) => updates.borrow_and_update().clone(),
             Ok(Err(_)) => return,

@@ -10,7 +10,7 @@ use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::Object;
 use agsh_base::text::clip;
 use agsh_redact::CallRedactor;
-use agsh_verbs::{Answer, Call, Failure, Prepared, Progress, Refusal, Steps, registry};
+use agsh_verbs::{Answer, Call, Failure, Prepared, Progress, Refusal, StepRunner, registry};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
@@ -49,7 +49,7 @@ impl Caller {
     ) -> Result<(u64, Answer), Failure> {
         let authorize = |run: &Run| {
             let entry = run.context.authorize(verb)?;
-            call_quota::charge_call(run, verb, entry.at_the_limit)?;
+            call_quota::charge_call(run, verb, entry.allowed_at_limit)?;
             Ok(entry.prepare(&run.context, arguments))
         };
         self.call_with(authorize, verb, arguments, progress, cancelled).await
@@ -105,7 +105,7 @@ impl Caller {
             },
             Err(failure) => Err(failure),
         };
-        let result = result.map_err(|failure| failure.advised(&run.context));
+        let result = result.map_err(|failure| failure.with_advice(&run.context));
         ended.duration_nanos = start.elapsed().as_nanos().try_into().unwrap_or(u64::MAX);
         match &result {
             Ok(answer) => {
@@ -134,7 +134,7 @@ impl Caller {
         let is_step = self.parent.is_some();
         let result_limit = self.result_limit;
         let call = Call { context, id, is_step, result_limit, deadline, progress, steps };
-        let hard_deadline = if prepared.winds_up { deadline + GRACE_PERIOD } else { deadline };
+        let hard_deadline = if prepared.handles_deadline { deadline + GRACE_PERIOD } else { deadline };
         if deadline <= Instant::now() && self.parent.is_some() {
             return Err(Failure::Error(
                 "the call that made this one has run out of time (limits.call_timeout, or an hour)".into(),
@@ -150,14 +150,14 @@ impl Caller {
     }
 }
 
-impl Steps for Caller {
+impl StepRunner for Caller {
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>> {
         let caller = self.clone();
         let verb = verb.to_owned();
         spawn_step(|cancelled| async move { caller.call(&verb, &arguments, Progress::default(), cancelled).await })
     }
 
-    fn reshape(
+    fn transform(
         &self,
         name: &'static str,
         arguments: Object,

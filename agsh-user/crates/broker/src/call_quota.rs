@@ -13,7 +13,7 @@ const FULL_PERCENT: u128 = 95;
 /// processes.
 pub(crate) fn charge_call(run: &Run, verb: &str, is_allowed_at_limit: bool) -> Result<(), Box<Refusal>> {
     let refuse = |rule: String, why: String| {
-        Box::new(Refusal { action: "quota".into(), ..Refusal::fixed("call", "call", verb.into(), &rule, &why) })
+        Box::new(Refusal { action: "quota".into(), ..Refusal::ungrantable("call", "call", verb.into(), &rule, &why) })
     };
     if !is_allowed_at_limit && let Some((rule, state)) = reached_limit(run) {
         let why = format!("{state} ({rule}). End something with kill_process, or wait until it ends.");

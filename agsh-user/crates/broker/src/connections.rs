@@ -27,7 +27,7 @@ impl Default for OpenConnections {
 
 impl OpenConnections {
     /// Calls `accept` and counts the connection under one lock, so that a broker that is about to exit accepts none.
-    pub fn admit<T>(&self, accept: impl FnOnce() -> Poll<T>) -> Poll<(T, OpenConnection)> {
+    pub fn accept_connection<T>(&self, accept: impl FnOnce() -> Poll<T>) -> Poll<(T, OpenConnection)> {
         let mut state = lock(&self.0);
         let accepted = if state.is_closed { Poll::Pending } else { accept() };
         if accepted.is_ready() {

@@ -41,7 +41,7 @@ pub(crate) async fn run_to_completion<T: Send + 'static>(
 
 /// Stops waiting for `answer` after the request timeout. A change that has begun may still complete. For a stream, only
 /// its start has to come in time.
-pub async fn in_time<T>(answer: impl Future<Output = T>) -> Result<T, ControlError> {
+pub async fn with_request_timeout<T>(answer: impl Future<Output = T>) -> Result<T, ControlError> {
     tokio::time::timeout(REQUEST_TIMEOUT, answer).await.map_err(|_| {
         let seconds = REQUEST_TIMEOUT.as_secs();
         ControlError::Unavailable(format!("agsh has not finished the request in {seconds} s; it may still take effect"))

@@ -80,7 +80,7 @@ impl ControlApi {
     }
 
     pub async fn verify(&self, principal: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
-        principal.needs(Scope::EventsRead)?;
+        principal.require_scope(Scope::EventsRead)?;
         let mut hash = [0; 32];
         let is_given = request != VerifyRequest::default();
         if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
@@ -105,7 +105,8 @@ impl ControlApi {
         let mut stream = Some(stream);
         // Without `unconstrained`, a task that has spent tokio's cooperative budget would miss a revocation, yet go on
         // sending the rest of a page.
-        let mut lapsed = Box::pin(tokio::task::unconstrained(async move { control.lapsed(&principal).await }));
+        let mut lapsed =
+            Box::pin(tokio::task::unconstrained(async move { control.wait_until_rights_end(&principal).await }));
         Box::pin(futures_util::stream::poll_fn(move |task| {
             let Some(items) = &mut stream else { return Poll::Ready(None) };
             let item = match lapsed.as_mut().poll(task) {
@@ -133,7 +134,7 @@ impl ControlApi {
         tokio::spawn(async move {
             let result = tokio::select! {
                 biased;
-                why = control.lapsed(&principal) => Err(why),
+                why = control.wait_until_rights_end(&principal) => Err(why),
                 () = client.closed() => Ok(()),
                 result = work => result,
             };
@@ -201,11 +202,11 @@ mod tests {
         let (control, log) = ControlApi::standalone(&home).unwrap();
         let uid = nix::unistd::geteuid().as_raw();
         let owner = Principal { uid, ..Principal::default() };
-        let remote_peer = RemotePeer { address: ([127, 0, 0, 1], 1).into(), barred: None };
+        let remote_peer = RemotePeer { address: ([127, 0, 0, 1], 1).into(), denial_reason: None };
         log.append(vec![user_event(uid, Kind::RunEnded(RunEnded::default())); 1000]).await.unwrap();
         for is_revoked in [false, true] {
             let issued = control.issue_token(&owner, IssueTokenRequest::default()).await.unwrap();
-            let holder = control.bearer(&remote_peer, &issued.secret).await.unwrap();
+            let holder = control.authenticate_token(&remote_peer, &issued.secret).await.unwrap();
             let request = TailRequest { kinds: vec!["run_ended".into()], ..TailRequest::default() };
             let mut stream = control.tail(&holder, request).await.unwrap().map(|event| event.map(|event| event.seq));
             assert_eq!(stream.next().await, Some(Ok(1)));

@@ -99,7 +99,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     }
     let operation = if cause == Cause::ChangesRights { "write" } else { operation };
     let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
-    let refusal = Refusal::fixed(operation, action_name, target, rule, advice(action, cause));
+    let refusal = Refusal::ungrantable(operation, action_name, target, rule, advice(action, cause));
     let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
         || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
     Some(Explained::Denied { process, refusal, quiet: false, recoverable })

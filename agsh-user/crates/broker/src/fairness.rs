@@ -26,7 +26,7 @@ pub struct Quota {
 }
 
 /// One unit of a [`Quota`], which is released on drop.
-pub struct Share {
+pub struct QuotaPermit {
     holder: Holder,
     held: Held,
 }
@@ -38,18 +38,18 @@ impl Quota {
         Self { per_holder, total, held: Held::default() }
     }
 
-    pub fn take(&self, holder: Holder) -> Option<Share> {
+    pub fn take(&self, holder: Holder) -> Option<QuotaPermit> {
         let mut held = lock(&self.held);
         let own = held.get(&holder).copied().unwrap_or(0);
         if own >= self.per_holder || (holder != Holder::User(0) && held.values().sum::<usize>() >= self.total) {
             return None;
         }
         held.insert(holder, own + 1);
-        Some(Share { holder, held: self.held.clone() })
+        Some(QuotaPermit { holder, held: self.held.clone() })
     }
 }
 
-impl Drop for Share {
+impl Drop for QuotaPermit {
     fn drop(&mut self) {
         let mut held = lock(&self.held);
         if let Some(own @ 2..) = held.remove(&self.holder) {

@@ -36,7 +36,7 @@ impl Broker {
 }
 
 impl ControlApi {
-    pub fn visits(&self) -> OpenConnections {
+    pub fn open_connections(&self) -> OpenConnections {
         self.0.connections.clone()
     }
 }

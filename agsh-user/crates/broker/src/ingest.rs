@@ -90,7 +90,7 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     }
     set_grants(broker, batch.regranted);
     add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
-    for (id, counters) in &batch.tallies {
+    for (id, counters) in &batch.counters {
         let Some(run) = broker.runs.get(*id) else { continue };
         add_counters(broker, &run, counters, &mut entry)?;
     }

@@ -12,7 +12,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::Stream;
 
 use crate::error::ControlError;
-use crate::fairness::{Holder, Quota, Share};
+use crate::fairness::{Holder, Quota, QuotaPermit};
 
 /// Streams are limited because one whose client has stopped reading holds three pages of events and its connection's
 /// send buffer.
@@ -46,7 +46,7 @@ impl LogReaders {
     }
 
     /// Counts one more open stream of `uid`, until the result is dropped.
-    pub(crate) fn reserve_stream(&self, uid: u32) -> Result<Share, ControlError> {
+    pub(crate) fn reserve_stream(&self, uid: u32) -> Result<QuotaPermit, ControlError> {
         self.streams.take(Holder::User(uid)).ok_or_else(|| {
             ControlError::Exhausted(format!(
                 "too many streams are open: the limit is {STREAMS_PER_USER} for a user and {MAX_STREAMS} in all"

@@ -19,9 +19,9 @@ use crate::principal::{NOT_FOR_RUNS, Principal, RemotePeer, name_of};
 
 impl ControlApi {
     /// Authenticates the process at the other end of the Unix socket `peer`. A process inside a run is refused.
-    pub fn person(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
+    pub fn local_principal(&self, peer: BorrowedFd<'_>) -> Result<Principal, ControlError> {
         let peer = Peer::of(peer).map_err(|error| ControlError::Denied(error.to_string()))?;
-        if peer.sandbox_name().is_some() || self.0.runs.find(|run| run.holds(&peer)).is_some() {
+        if peer.sandbox_name().is_some() || self.0.runs.find(|run| run.contains_process(&peer)).is_some() {
             return Err(ControlError::Denied(NOT_FOR_RUNS.into()));
         }
         Ok(Principal::new(peer.uid, name_of(peer.uid)?, &[&peer.groups[..], &[peer.gid]].concat()))
@@ -38,13 +38,13 @@ impl ControlApi {
             Ok(None) => Ok(()),
             Err(error) => Err(error),
         };
-        (RemotePeer { address, barred: checked.err().map(|error| error.to_string()) }, holder)
+        (RemotePeer { address, denial_reason: checked.err().map(|error| error.to_string()) }, holder)
     }
 
     fn rule_out_runs(&self, peer: &TcpPeer, port: u16) -> Result<()> {
         // The broker's own connections are refused too, since it makes HTTP requests on behalf of runs.
         let is_the_broker = peer.uid == nix::unistd::geteuid().as_raw() && peer.is_held_by_this_process()?;
-        if is_the_broker || peer.cgroup_id.is_some_and(peer::is_a_sandbox) {
+        if is_the_broker || peer.cgroup_id.is_some_and(peer::is_sandbox_cgroup) {
             return Err(Error::new(NOT_FOR_RUNS));
         }
         for run in self.0.runs.live().iter().map(|run| run.record()).filter(|run| run.uid == peer.uid) {

@@ -110,7 +110,7 @@ impl Principal {
     }
 
     /// Fails if the principal has a token that lacks `scope`.
-    pub fn needs(&self, scope: Scope) -> Result<(), ControlError> {
+    pub fn require_scope(&self, scope: Scope) -> Result<(), ControlError> {
         match &self.token {
             Some(token_info) if !token_info.scopes.contains(&scope) => Err(ControlError::Denied(format!(
                 "this token lacks the scope {0}; `agsh identity token --scope {0}` issues one that has it",
@@ -136,7 +136,7 @@ impl Principal {
 
     /// Returns the filter for the events that this principal may read.
     pub(crate) fn event_filter(&self) -> Result<Filter, ControlError> {
-        self.needs(Scope::EventsRead)?;
+        self.require_scope(Scope::EventsRead)?;
         let uid = if self.reads_all { None } else { Some(self.uid) };
         Ok(Filter { uid, ..Filter::default() })
     }
@@ -146,7 +146,7 @@ impl Principal {
     }
 
     pub(crate) fn require_approver(&self) -> Result<(), ControlError> {
-        self.needs(Scope::RequestsDecide)?;
+        self.require_scope(Scope::RequestsDecide)?;
         if !self.approves {
             return Err(ControlError::Denied("only root and the group agsh-approvers decide requests".into()));
         }
@@ -159,7 +159,7 @@ impl Principal {
 pub struct RemotePeer {
     pub address: SocketAddr,
     /// Set, with the reason, if the kernel's information on the connection rules the peer out whatever token it has.
-    pub barred: Option<String>,
+    pub denial_reason: Option<String>,
 }
 
 /// Returns the user's name or, for a uid without an account, as is common in containers, the number.

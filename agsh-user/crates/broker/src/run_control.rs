@@ -25,7 +25,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 impl ControlApi {
     /// Lists the principal's live runs, oldest first. `all` adds the latest runs whose events they may read.
     pub async fn runs(&self, principal: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
-        principal.needs(Scope::RunsRead)?;
+        principal.require_scope(Scope::RunsRead)?;
         let is_visible = |run: &RunRecord| principal.controls(run) || (all && principal.reads_all);
         let live =
             self.0.runs.live().into_iter().filter(|run| is_visible(run.record()) && !self.has_ended_unlogged(run));
@@ -74,7 +74,7 @@ impl ControlApi {
 
     /// Finds a live run that `principal` may pause, resume or kill.
     pub(crate) fn controllable_run(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
-        principal.needs(Scope::RunsControl)?;
+        principal.require_scope(Scope::RunsControl)?;
         let run = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id && principal.controls(run)));
         run.ok_or_else(|| ControlError::NotFound(format!("you have no live run {}", quoted(run_id))))
     }
@@ -82,7 +82,7 @@ impl ControlApi {
 
 fn add_latest(log: &Log, visible: Filter, runs: &mut BTreeMap<String, proto::Run>) -> Result<(), Error> {
     let mut latest = Vec::new();
-    log.backwards(&Filter { kinds: vec!["run_started".into()], ..visible }, u64::MAX, |event| {
+    log.visit_newest_first(&Filter { kinds: vec!["run_started".into()], ..visible }, u64::MAX, |event| {
         latest.extend(run_from_start_event(event));
         latest.len() < MAX_LISTED_RUNS
     })?;

@@ -10,8 +10,8 @@ use agsh_api::proto::event::Kind;
 use agsh_audit::Log;
 use agsh_base::error::{Context as _, Error};
 use agsh_base::text;
-use agsh_egress::{Budget, Fault, Owner, RunEgress};
-use agsh_ipc::batch::{Admit, FromBroker};
+use agsh_egress::{Budget, EgressBackend, Fault, RunEgress};
+use agsh_ipc::batch::{AllowAddresses, FromBroker};
 use agsh_ipc::run::RunRecord;
 use agsh_jobs::details::SocketJob;
 use agsh_jobs::job::{Job, Reply};
@@ -58,7 +58,7 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
 }
 
 #[tonic::async_trait]
-impl Owner for EgressOwner {
+impl EgressBackend for EgressOwner {
     fn evaluator(&self) -> Option<Arc<Evaluator>> {
         Some(self.run.upgrade()?.context.evaluator())
     }
@@ -76,7 +76,7 @@ impl Owner for EgressOwner {
             return Err(Error::new(damage.clone()));
         }
         let has_happened = match &kind {
-            Kind::ModelCall(call) => call.tokens() > 0,
+            Kind::ModelCall(call) => call.was_charged(),
             other => matches!(other, Kind::HttpResponse(_)),
         };
         let event = run.event(kind);
@@ -100,9 +100,9 @@ impl Owner for EgressOwner {
         }
     }
 
-    async fn admit(&self, admit: Admit) {
+    async fn allow_addresses(&self, admit: AllowAddresses) {
         let run = admit.run;
-        let _ = self.enforcer.outbox.send(FromBroker::Admit(admit));
+        let _ = self.enforcer.outbox.send(FromBroker::AllowAddresses(admit));
         self.enforcer.flush(Some(run)).await;
     }
 

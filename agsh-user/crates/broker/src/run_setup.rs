@@ -34,12 +34,12 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
     let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
     let services = |record: &RunRecord, run: &Weak<Run>| Services {
-        witness: Arc::clone(&broker.enforcer) as _,
+        event_sync: Arc::clone(&broker.enforcer) as _,
         log: broker.log.clone(),
         run_egress: run_egress::open(broker, record, run.clone()),
         authority: Arc::new(RunAuthority(Arc::clone(&broker.requests))),
         children: Children::default(),
-        post: Arc::clone(&broker.messages) as _,
+        mailbox: Arc::clone(&broker.messages) as _,
     };
     Ok(Arc::new_cyclic(|run| Run {
         usage: UsageSource::of(&record),
@@ -50,7 +50,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         spent_by_ended_children: Default::default(),
         context: {
             let services = services(&record, run);
-            Arc::new(Context::new(record, evaluator, worker_socket, calls, services))
+            Arc::new(Context::new(agsh_verbs::registry::all(), record, evaluator, worker_socket, calls, services))
         },
         mounts,
         manifest_sha256,

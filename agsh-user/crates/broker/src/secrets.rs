@@ -14,7 +14,7 @@ use crate::principal::{Principal, Scope};
 
 impl ControlApi {
     pub fn secrets(&self, principal: &Principal, user: &str) -> Result<Vec<proto::Secret>, ControlError> {
-        principal.needs(Scope::SecretsRead)?;
+        principal.require_scope(Scope::SecretsRead)?;
         Ok(self.0.egress.secrets.of(principal.target_uid(user)?)?.list())
     }
 
@@ -23,7 +23,7 @@ impl ControlApi {
         principal: &Principal,
         request: SetSecretRequest,
     ) -> Result<proto::Secret, ControlError> {
-        principal.needs(Scope::SecretsWrite)?;
+        principal.require_scope(Scope::SecretsWrite)?;
         let uid = principal.target_uid(&request.user)?;
         let wanted = request.secret.unwrap_or_default();
         if uid == 0 {
@@ -43,7 +43,7 @@ impl ControlApi {
     }
 
     pub async fn remove_secret(&self, principal: &Principal, request: RemoveSecretRequest) -> Result<(), ControlError> {
-        principal.needs(Scope::SecretsWrite)?;
+        principal.require_scope(Scope::SecretsWrite)?;
         let uid = principal.target_uid(&request.user)?;
         let name = request.name;
         let described = self.0.egress.secrets.of(uid)?.get(&name).map(|secret| secret.describe(&name));

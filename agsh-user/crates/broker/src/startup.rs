@@ -7,13 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_api::async_wire;
-use agsh_audit::{Exporters, RETRY};
+use agsh_audit::{Exporters, WRITE_RETRY_INTERVAL};
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::home::Home;
 use agsh_egress::Egress;
-use agsh_ipc::batch::{Batch, BrokerInit, FromBroker, Purpose};
+use agsh_ipc::batch::{Batch, BatchKind, BrokerInit, FromBroker};
 use agsh_ipc::run::RunId;
-use agsh_sys::{memory, wire};
 use futures_util::StreamExt as _;
 use tokio::net::unix::OwnedReadHalf;
 use tokio::net::{UnixListener, UnixStream};
@@ -25,15 +24,17 @@ use crate::ingest::{self, PendingBatch};
 use crate::retention::Pruner;
 use crate::{agent_door, lifecycle, maintenance};
 
-/// Runs the broker until the enforcer closes the socket `enforcer`. `open_human_door` is called only once every live
-/// run is known, so that no process of a run can be mistaken for a person.
+/// Runs the broker until the enforcer closes the socket `enforcer`, on which it has sent `init` with `fds`.
+/// `open_human_door` is called only once every live run is known,
+/// so that no process of a run can be mistaken for a person.
 pub async fn serve(
     home: Home,
     enforcer: std::os::unix::net::UnixStream,
+    init: BrokerInit,
+    fds: Vec<OwnedFd>,
     open_human_door: impl FnOnce(UnixListener, ControlApi),
 ) -> Result<()> {
-    let (BrokerInit { live, credentials, settings, has_listeners }, fds) =
-        wire::receive_with(&enforcer).context("cannot receive from the enforcer")?;
+    let BrokerInit { live, credentials, settings, has_listeners } = init;
     let [human_door, agent_door] = fds.try_into().map_err(|_| Error::new("the enforcer sent no listeners"))?;
     let human_door = async_listener(human_door)?;
     let agent_door = async_listener(agent_door)?;
@@ -70,7 +71,6 @@ pub async fn serve(
         broker.triggers.arm_triggers();
         open_human_door(human_door, ControlApi(Arc::clone(&broker)));
         tokio::spawn(agent_door::serve(agent_door, Arc::clone(&broker)));
-        memory::release_code();
     };
     let maintain = async {
         let _ = broker.runs_restored.subscribe().wait_for(|&restored| restored).await;
@@ -138,20 +138,20 @@ async fn receive_batches(
         let batch = tokio::select! {
             biased;
             batch = batches.next() => batch,
-            () = tokio::time::sleep(RETRY), if !unwritten.is_empty() => continue,
+            () = tokio::time::sleep(WRITE_RETRY_INTERVAL), if !unwritten.is_empty() => continue,
             () = broker.wait_until_idle(idle), if unwritten.is_empty() => return Ok(Stop::Idle),
         };
         let Some(batch) = batch else { return Ok(Stop::Unclean) };
         broker.connections.reset_idle_timer();
-        match batch.purpose {
-            Purpose::News => {
+        match batch.kind {
+            BatchKind::Log => {
                 let inherited: Vec<_> =
                     unreported.extract_if(.., |id| batch.started.iter().any(|run| run.id == *id)).collect();
                 unwritten.push_back(ingest::read(broker, batch, &inherited).await?);
                 owes_acknowledgement = true;
             }
-            Purpose::Answers => ingest::take_answers(broker, batch),
-            Purpose::Stop => return Ok(Stop::Ordered),
+            BatchKind::Answers => ingest::take_answers(broker, batch),
+            BatchKind::Stop => return Ok(Stop::Ordered),
         }
     }
 }

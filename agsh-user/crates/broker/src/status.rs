@@ -15,7 +15,7 @@ use crate::principal::{Principal, Scope};
 
 impl ControlApi {
     pub async fn status(&self, principal: &Principal) -> Result<StatusResponse, ControlError> {
-        principal.needs(Scope::EventsRead)?;
+        principal.require_scope(Scope::EventsRead)?;
         self.status_for(principal).await
     }
 
@@ -35,7 +35,7 @@ impl ControlApi {
 
     /// Returns the metrics in Prometheus's text format.
     pub async fn metrics(&self, principal: &Principal) -> Result<String, ControlError> {
-        principal.needs(Scope::MetricsRead)?;
+        principal.require_scope(Scope::MetricsRead)?;
         if !principal.reads_all {
             return Err(ControlError::Denied(
                 "metrics count every user's runs, so they are for root and auditors".into(),

@@ -30,7 +30,7 @@ pub struct UnattendedLauncher {
 
 impl UnattendedLauncher {
     /// Receives the launcher's next report. This is cancel-safe.
-    pub async fn hear(&mut self) -> Report {
+    pub async fn recv(&mut self) -> Report {
         self.reports
             .recv()
             .await
@@ -38,7 +38,7 @@ impl UnattendedLauncher {
     }
 
     /// Sends `input` to the run's standard input.
-    pub async fn tell(&mut self, input: &str) -> Result<()> {
+    pub async fn send(&mut self, input: &str) -> Result<()> {
         async_wire::send_async(&mut self.writer, &input).await.context("cannot reach the run")
     }
 }
@@ -63,14 +63,14 @@ impl LaunchClient {
         Self { socket: home.launch_socket() }
     }
 
-    async fn request(&self, uid: u32, id: RunId, order: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
+    async fn request(&self, uid: u32, id: RunId, action: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
         let asked = async {
             let mut enforcer = UnixStream::connect(&self.socket).await?;
-            async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, order }).await?;
+            async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, action }).await?;
             loop {
                 let answer =
                     tokio::time::timeout(SILENCE_TIMEOUT, async_wire::receive_with_async(&mut enforcer)).await??;
-                if !matches!(answer.0, Reply::Working) {
+                if !matches!(answer.0, Reply::Heartbeat) {
                     return std::io::Result::Ok(answer);
                 }
             }

@@ -9,20 +9,20 @@ use agsh_ipc::limit::WORKER_THREADS;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::Limits;
 use agsh_sys::peer;
-use agsh_sys::usage::{self, Family, Usage};
+use agsh_sys::usage::{self, DescendantMeter, Usage};
 
 /// Where a run's current usage is read from.
 pub(crate) enum UsageSource {
     /// The cgroup's directory, or `None` if it could not be found.
     Cgroup(Option<PathBuf>),
-    Descendants(Mutex<Family>),
+    Descendants(Mutex<DescendantMeter>),
 }
 
 impl UsageSource {
     pub(crate) fn of(record: &RunRecord) -> Self {
         match record.tier {
             Tier::Bpf => Self::Cgroup(cgroup_of(record)),
-            Tier::Landlock => Self::Descendants(Mutex::new(Family::of(record.worker.pid))),
+            Tier::Landlock => Self::Descendants(Mutex::new(DescendantMeter::of(record.worker.pid))),
         }
     }
 

@@ -40,7 +40,7 @@ impl Spent {
         let end = log.last(&start.run_id, "run_ended")?.map_or(u64::MAX, |end| end.seq);
         let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
         let mut parents = Vec::new();
-        log.backwards(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
+        log.visit_newest_first(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
             parents.extend(run_from_start_event(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
             true
         })?;
@@ -54,7 +54,7 @@ impl Spent {
         }
         for run in family {
             let kinds = vec!["call_ended".into(), "model_call".into()];
-            log.backwards(&Filter { run_id: Some(run), kinds, ..Filter::default() }, u64::MAX, |event| {
+            log.visit_newest_first(&Filter { run_id: Some(run), kinds, ..Filter::default() }, u64::MAX, |event| {
                 match event.kind {
                     Some(Kind::CallEnded(call)) => spent.calls += u64::from(call.was_charged()),
                     Some(Kind::ModelCall(call)) => spent.tokens = spent.tokens.saturating_add(call.tokens()),
@@ -68,7 +68,7 @@ impl Spent {
 }
 
 /// A live update for the board.
-pub enum News {
+pub enum BoardUpdate {
     Event(Box<Event>),
     /// A request that the principal may see has changed. This is separate from the event because an approver sees
     /// requests whose events they may not read.
@@ -94,8 +94,8 @@ pub(crate) fn run_not_found(run_id: &str) -> ControlError {
 }
 
 impl ControlApi {
-    pub async fn dossier(&self, principal: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
-        principal.needs(Scope::RunsRead)?;
+    pub async fn run_details(&self, principal: &Principal, run_id: &str) -> Result<RunDetails, ControlError> {
+        principal.require_scope(Scope::RunsRead)?;
         let visible = Filter { run_id: Some(run_id.into()), ..principal.event_filter()? };
         let live = RunId::parse(run_id).and_then(|id| self.0.runs.find(|run| run.id == id));
         let home = self.0.home.clone();
@@ -109,7 +109,7 @@ impl ControlApi {
                     Spent {
                         calls: live.context.calls.spent(),
                         tokens: live.tokens.spent(),
-                        children: live.record().id.spawned(&home),
+                        children: live.record().id.spawn_count(&home),
                     },
                 ),
                 None => (with_ending(log, run)?, Spent::from_log(log, &start)?),
@@ -132,7 +132,7 @@ impl ControlApi {
             let mut page = Vec::new();
             let mut bytes = 0;
             let is_seen = start_of(log, &visible)?.is_some();
-            log.backwards(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
+            log.visit_newest_first(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
                 bytes += event.encoded_len();
                 page.push(event);
                 page.len() < PAGE_EVENTS && bytes < PAGE_BYTES
@@ -148,9 +148,9 @@ impl ControlApi {
         principal: &Principal,
         last: Option<u64>,
         allowed: bool,
-    ) -> Result<EventStream<News>, ControlError> {
+    ) -> Result<EventStream<BoardUpdate>, ControlError> {
         let from_seq = last.unwrap_or(*self.0.log.committed().borrow()).saturating_add(1);
-        let sees_requests = principal.needs(Scope::RequestsRead).is_ok();
+        let sees_requests = principal.require_scope(Scope::RequestsRead).is_ok();
         let sees_events = match principal.event_filter() {
             Ok(_) => true,
             Err(_) if sees_requests => false,
@@ -161,10 +161,10 @@ impl ControlApi {
             Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
         let to_updates = move |event: Event| {
             let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
-            let requests = (is_request && sees_requests).then_some(News::Requests);
+            let requests = (is_request && sees_requests).then_some(BoardUpdate::Requests);
             // The filter passes only events of users whose requests the principal may see.
             let is_readable = sees_events && (reads_all || event.uid == uid);
-            [is_readable.then(|| News::Event(event.into())), requests]
+            [is_readable.then(|| BoardUpdate::Event(event.into())), requests]
         };
         self.stream_events(principal, filter, true, to_updates)
     }

@@ -32,8 +32,8 @@ pub enum Verdict {
 /// One attempted access, with the sequence number of the event that shows it.
 pub struct Attempt {
     pub seq: u64,
-    pub want: AccessQuery,
-    pub fate: Verdict,
+    pub query: AccessQuery,
+    pub verdict: Verdict,
 }
 
 struct EventReader<'a> {
@@ -107,7 +107,7 @@ impl<'a> EventReader<'a> {
             }
             Verdict::Inferred | Verdict::Denied => {}
         }
-        self.attempts.push(Attempt { seq: self.seq, want: query, fate: verdict });
+        self.attempts.push(Attempt { seq: self.seq, query, verdict });
     }
 
     fn path(&self, target: &str) -> PathBuf {

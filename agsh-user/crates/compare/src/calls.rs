@@ -6,10 +6,10 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CallEnded, CallStarted};
 use serde_json::{Map, Value};
 
-use crate::history::{PORTABLE, RunHistory};
+use crate::history::{PORTABLE_HASH_FIELD, RunHistory};
 
 /// The fields that hold the id of something that a run created, and so differ from run to run.
-pub const IDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
+pub const ID_FIELDS: [&str; 7] = ["call_id", "handle", "id", "job_id", "pid", "run_id", "socket"];
 /// The result fields that hold times, labels or manifest lines. A command's denials are compared as effects instead.
 const VOLATILE_FIELDS: [&str; 7] =
     ["denials", "manifest_sha256", "modified", "not_enforced", "requests", "scope", "until"];
@@ -88,7 +88,7 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
         };
         let is_stable = |name: &str, value: &Value| {
             !value.is_null()
-                && !IDS.contains(&name)
+                && !ID_FIELDS.contains(&name)
                 && (prefix.is_empty() || !(VOLATILE_FIELDS.contains(&name) || is_time(name, value)))
         };
         let steady = object.into_iter().filter(|(name, value)| is_stable(name, value));
@@ -102,9 +102,11 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
         }
         fields(prefix, parsed)
     };
-    let names_an_id = IDS.iter().any(|name| object(&start.arguments).get(*name).is_some_and(|id| *id == *start.target));
+    let names_an_id =
+        ID_FIELDS.iter().any(|name| object(&start.arguments).get(*name).is_some_and(|id| *id == *start.target));
     let mut outcome = end.map(|end| flat("result.", &end.result)).unwrap_or_default();
-    if start.arguments.contains(PORTABLE) || end.is_some_and(|end| end.result.contains(PORTABLE)) {
+    if start.arguments.contains(PORTABLE_HASH_FIELD) || end.is_some_and(|end| end.result.contains(PORTABLE_HASH_FIELD))
+    {
         outcome.retain(|name, _| !LENGTH_FIELDS.contains(&name.as_str()));
     }
     let ending = match end {
@@ -120,7 +122,7 @@ fn normalize(history: &RunHistory, seq: u64, start: &CallStarted, end: Option<&C
 /// Formats a logged value. A digest is shown as a prefix of its hash. The portable hash is preferred, which exists if
 /// the text contained the workspace's path.
 fn show(value: &Value) -> String {
-    match value[PORTABLE].as_str().or(value["sha256"].as_str()) {
+    match value[PORTABLE_HASH_FIELD].as_str().or(value["sha256"].as_str()) {
         Some(hash) => format!("sha256:{}", hash.chars().take(SHOWN_DIGITS).collect::<String>()),
         None => value.to_string(),
     }

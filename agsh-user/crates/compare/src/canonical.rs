@@ -7,8 +7,8 @@ use agsh_base::text;
 use agsh_common::net::flag::{CONNECT, LISTEN};
 use agsh_policy::error::Error;
 use agsh_policy::{
-    Author, Block, CANONICAL_FORMAT, HttpRule, Kind, Limits, List, PathRule, Pattern, Rule, SealedManifest, Survey,
-    Written, address, glob, groups,
+    Author, Block, CANONICAL_FORMAT, HttpRule, HttpRuleSpec, Kind, Limits, List, PathRule, Pattern, Rule,
+    SealedManifest, Survey, address, glob, groups,
 };
 use serde::Deserialize;
 
@@ -170,7 +170,7 @@ fn http_rule(entry: &str) -> Result<HttpRule, String> {
     // The optional parts are taken off the end, so their order matters.
     let addresses = items(take(" at ").unwrap_or_default());
     let secret = take(" with secret ").map(String::from);
-    Written {
+    HttpRuleSpec {
         origin: ORIGIN.into(),
         url: rest.into(),
         methods: items(methods),

@@ -6,7 +6,7 @@ use agsh_base::text;
 use prost::Message as _;
 
 /// The name of the field in a logged digest that holds the hash of the [`portable`] form of the text.
-pub const PORTABLE: &str = "portable_sha256";
+pub const PORTABLE_HASH_FIELD: &str = "portable_sha256";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the run's events take over {mebibytes} MiB, which is too much to compare here")]

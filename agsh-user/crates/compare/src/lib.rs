@@ -13,8 +13,8 @@ mod temp_names;
 mod trace;
 
 pub use crate::attempts::Verdict;
-pub use crate::calls::IDS;
+pub use crate::calls::ID_FIELDS;
 pub use crate::diff::{Diff, Difference};
-pub use crate::history::{PORTABLE, RunHistory, TooLong};
+pub use crate::history::{PORTABLE_HASH_FIELD, RunHistory, TooLong};
 pub use crate::learn::Learned;
 pub use crate::trace::Trace;

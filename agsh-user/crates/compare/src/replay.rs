@@ -38,7 +38,7 @@ pub struct Change {
 pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) -> Report {
     let (attempts, _) = attempts::read(history, &candidate.sealed().workspace);
     let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
-    for attempts::Attempt { seq, want: query, fate: verdict } in attempts {
+    for attempts::Attempt { seq, query, verdict } in attempts {
         let was_allowed = matches!(verdict, Verdict::Allowed | Verdict::Inferred);
         let (_, times, _) = firsts.entry((query, was_allowed)).or_insert((seq, 0, verdict));
         *times += 1;

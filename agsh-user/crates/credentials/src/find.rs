@@ -4,22 +4,22 @@ use std::ops::Range;
 
 use crate::delimiters::{ARGUMENT_SEPARATOR, QUOTES};
 use crate::names::{self, is_credential_name};
-use crate::placeholder::MARK;
-pub use crate::placeholder::is_stand_in;
+use crate::placeholder::REDACTED;
+pub use crate::placeholder::is_placeholder;
 pub use crate::source::Source;
 use crate::urls;
 
 /// Words that come before the credential in an `Authorization` header.
 const SCHEMES: [&str; 4] = ["basic ", "bearer ", "digest ", "token "];
 
-/// Returns `text` with each credential replaced by [`MARK`].
-pub fn hide(text: &str, source: Source) -> String {
+/// Returns `text` with each credential replaced by [`REDACTED`].
+pub fn redact(text: &str, source: Source) -> String {
     replace(text, find(text, source))
 }
 
 /// Redacts a command's arguments, including the ranges that `more` finds. The arguments are searched together, since a
 /// flag's value may be the next argument.
-pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
+pub fn redact_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>>) -> Vec<String> {
     let line = words.join(ARGUMENT_SEPARATOR.encode_utf8(&mut [0]));
     let found = merge([find(&line, Source::Typed), more(&line)].concat());
     let mut hidden = Vec::new();
@@ -34,12 +34,12 @@ pub fn hide_in_command(words: &[String], more: impl Fn(&str) -> Vec<Range<usize>
     hidden
 }
 
-/// Replaces each run of overlapping or adjacent `ranges` in `text` with one [`MARK`].
+/// Replaces each run of overlapping or adjacent `ranges` in `text` with one [`REDACTED`].
 pub fn replace(text: &str, ranges: Vec<Range<usize>>) -> String {
     let mut hidden = String::new();
     let mut done = 0;
     for range in merge(ranges) {
-        hidden.extend([&text[done..text.floor_char_boundary(range.start).max(done)], MARK]);
+        hidden.extend([&text[done..text.floor_char_boundary(range.start).max(done)], REDACTED]);
         done = text.ceil_char_boundary(range.end);
     }
     hidden + &text[done..]
@@ -251,7 +251,7 @@ fn value_in(text: &str, extent: Extent) -> Option<Range<usize>> {
     let start = text.len() - rest.len();
     let is_escaped = opening.is_some() && unescaped.len() < text.len();
     match extent {
-        _ if is_stand_in(rest) => None,
+        _ if is_placeholder(rest) => None,
         Extent::Quote(_) if is_escaped => Some(start..start + end_of_escaped(rest)),
         _ => Some(start..start + end_of(rest, extent)),
     }

@@ -10,4 +10,4 @@ mod source;
 mod tests;
 mod urls;
 
-pub use crate::placeholder::MARK;
+pub use crate::placeholder::REDACTED;

@@ -1,10 +1,10 @@
 //! Text that takes the place of a credential without being one.
 
 /// The text that replaces a credential in the log, whatever the credential's length.
-pub const MARK: &str = "[redacted]";
+pub const REDACTED: &str = "[redacted]";
 
 /// Whether `text` starts with a placeholder for a credential, such as a shell variable, and not with a real one.
-pub fn is_stand_in(text: &str) -> bool {
+pub fn is_placeholder(text: &str) -> bool {
     let ends_here = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric());
     let is_variable = |name: &str| {
         name.starts_with(['{', '('])
@@ -12,6 +12,6 @@ pub fn is_stand_in(text: &str) -> bool {
                 && ends_here(name.trim_start_matches(|c: char| matches!(c, 'A'..='Z' | '0'..='9' | '_'))))
     };
     text.starts_with("agsh-placeholder-")
-        || text.strip_prefix(MARK).or(text.strip_prefix('*')).is_some_and(ends_here)
+        || text.strip_prefix(REDACTED).or(text.strip_prefix('*')).is_some_and(ends_here)
         || text.strip_prefix('$').is_some_and(is_variable)
 }

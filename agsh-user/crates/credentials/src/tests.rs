@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::find::{Source, hide, hide_in_command};
-use crate::placeholder::MARK;
+use crate::find::{Source, redact, redact_command};
+use crate::placeholder::REDACTED;
 
 /// Commands with `¦` between their words, and `§` for a credential.
 const WITH_CREDENTIALS: [&str; 30] = [
@@ -39,7 +39,7 @@ const WITH_CREDENTIALS: [&str; 30] = [
 ];
 
 fn command(line: &str) -> String {
-    hide_in_command(&line.split('¦').map(String::from).collect::<Vec<_>>(), |_| Vec::new()).join("¦")
+    redact_command(&line.split('¦').map(String::from).collect::<Vec<_>>(), |_| Vec::new()).join("¦")
 }
 
 proptest! {
@@ -48,7 +48,7 @@ proptest! {
     #[test]
     fn only_the_credential_is_redacted_from_a_command(credential in "[a-zA-Z]{5,9}[0-9][a-z0-9_+!%é]{0,5}") {
         for line in WITH_CREDENTIALS {
-            prop_assert_eq!(command(&line.replace('§', &credential)), line.replace('§', MARK));
+            prop_assert_eq!(command(&line.replace('§', &credential)), line.replace('§', REDACTED));
         }
     }
 
@@ -69,7 +69,7 @@ fn a_whole_value_is_redacted_whatever_it_contains() {
         ("echo¦ghp_0123456789abcdefghij¦AKIAIOSFODNN7EXAMPLE", "echo¦§¦§"),
         ("echo¦q7Zp2LmX9aRt4KwB8nVc3YhD", "echo¦§"),
     ] {
-        assert_eq!(command(line), hidden.replace('§', MARK));
+        assert_eq!(command(line), hidden.replace('§', REDACTED));
         assert_eq!(command(&command(line)), command(line));
     }
 }
@@ -95,22 +95,22 @@ fn ordinary_commands_stay_as_they_are() {
 #[test]
 fn only_certain_credentials_are_redacted_from_rules_and_messages() {
     assert_eq!(
-        hide("GET https://a.test/?kind=x&api_key=y", Source::Name),
-        format!("GET https://a.test/?kind=x&api_key={MARK}")
+        redact("GET https://a.test/?kind=x&api_key=y", Source::Name),
+        format!("GET https://a.test/?kind=x&api_key={REDACTED}")
     );
     let message = "agsh denied read /ws/token: no rule. Add { url = \"https://a.test/?key=*&*\", secret = \"github\" }";
-    assert_eq!(hide(message, Source::Message), message);
+    assert_eq!(redact(message, Source::Message), message);
 }
 
 #[test]
 fn credentials_in_a_file_are_redacted_but_source_code_is_not() {
     let text = "password = §\ntoken: '§'\ntoken = read_token()\nfn f(secret: &str, password: Option<u8>)";
-    assert_eq!(hide(&text.replace('§', "hunter"), Source::Data), text.replace('§', MARK));
+    assert_eq!(redact(&text.replace('§', "hunter"), Source::Data), text.replace('§', REDACTED));
 }
 
 #[test]
 fn a_long_text_is_searched_in_linear_time() {
     for piece in ["a://", "token=", "token=$A ", "token:'", "-u a", "-H\0", "mysql -p", "PRIVATE KEY-----", "key "] {
-        hide(&piece.repeat(1 << 16), Source::Typed);
+        redact(&piece.repeat(1 << 16), Source::Typed);
     }
 }

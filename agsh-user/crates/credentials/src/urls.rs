@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::delimiters::{ARGUMENT_SEPARATOR, QUOTES};
 use crate::names::is_credential_name;
-use crate::placeholder::is_stand_in;
+use crate::placeholder::is_placeholder;
 use crate::source::Source;
 
 /// The URL prefixes of services that take an API key in the path.
@@ -25,7 +25,7 @@ pub(crate) fn find(text: &str, source: Source) -> Vec<Range<usize>> {
         let url = &url[..url.find(is_past_url).unwrap_or(url.len())];
         let parts =
             user(url, text[..at].ends_with("ssh")).into_iter().chain(key_in_path(url)).chain(query(url, source));
-        let parts = parts.filter(|part| !is_stand_in(&url[part.clone()]));
+        let parts = parts.filter(|part| !is_placeholder(&url[part.clone()]));
         found.extend(parts.map(|part| start + part.start..start + part.end));
     }
     found
@@ -42,13 +42,13 @@ fn user(url: &str, is_ssh: bool) -> Option<Range<usize>> {
     if let Some(end) = authority.rfind('@') {
         return match authority[..end].split_once(':') {
             None if is_ssh => None,
-            Some((_, password)) if is_stand_in(password) => None,
+            Some((_, password)) if is_placeholder(password) => None,
             _ => Some(0..end),
         };
     }
     // If the text after the colon is not a port, it is the start of a password that contains `/`.
     let (_, port) = authority.rsplit_once(':')?;
-    let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) || is_stand_in(port);
+    let is_port = port.bytes().all(|byte| byte.is_ascii_digit()) || is_placeholder(port);
     if is_port || authority.starts_with('[') {
         return None;
     }

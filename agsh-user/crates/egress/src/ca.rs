@@ -91,7 +91,7 @@ impl RunCa {
         let certificate =
             parameters.signed_by(&key, &self.issuer).context(format_args!("cannot make a certificate for {host}"))?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        let mut server = ServerConfig::builder_with_provider(pem::cryptography())
+        let mut server = ServerConfig::builder_with_provider(pem::crypto_provider())
             .with_safe_default_protocol_versions()
             .context("cannot set up TLS")?
             .with_no_client_auth()

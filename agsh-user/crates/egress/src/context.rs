@@ -10,7 +10,7 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Denial, EventsLost};
 use agsh_base::error::{Context as _, Error};
 use agsh_base::sync::lock;
-use agsh_ipc::batch::Admit;
+use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
 use agsh_policy::{Decision, EgressSettings, Evaluator, Host};
 use agsh_sys::clock;
@@ -35,7 +35,7 @@ const LOG_UNWRITABLE: &str = "cannot go on, because the log cannot be written";
 
 /// The services that a run's egress needs from the broker.
 #[tonic::async_trait]
-pub trait Owner: Send + Sync {
+pub trait EgressBackend: Send + Sync {
     /// Returns the evaluator for the run's current rights, or `None` if the run has ended.
     fn evaluator(&self) -> Option<Arc<Evaluator>>;
 
@@ -51,7 +51,7 @@ pub trait Owner: Send + Sync {
     fn report_scrubbing(&self, notice: String);
 
     /// Lets the run connect to the addresses that a declared name resolved to. Returns once the kernel allows them.
-    async fn admit(&self, admit: Admit);
+    async fn allow_addresses(&self, admit: AllowAddresses);
 
     /// Has the run's worker make the connection, so that the sandbox's rules apply to it.
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault>;
@@ -59,7 +59,7 @@ pub trait Owner: Send + Sync {
 
 pub(crate) struct RunContext {
     pub(super) egress: Arc<Egress>,
-    pub(super) backend: Box<dyn Owner>,
+    pub(super) backend: Box<dyn EgressBackend>,
     pub(super) id: RunId,
     pub(super) uid: u32,
     pub(super) tier: Tier,
@@ -79,7 +79,7 @@ pub(crate) struct RunContext {
 }
 
 impl RunContext {
-    pub(crate) fn new(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn Owner>) -> Self {
+    pub(crate) fn new(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn EgressBackend>) -> Self {
         Self {
             egress,
             backend,

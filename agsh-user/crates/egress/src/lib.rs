@@ -23,7 +23,7 @@ mod shared;
 mod trust;
 
 pub use crate::budget::Budget;
-pub use crate::context::Owner;
+pub use crate::context::EgressBackend;
 pub use crate::fetch::{Fetch, Fetched};
 pub use crate::request::Fault;
 pub use crate::run_egress::RunEgress;

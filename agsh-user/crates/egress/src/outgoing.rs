@@ -58,7 +58,7 @@ impl Outgoing {
     }
 
     fn refuse(&self, rule: String, advice: &str) -> Fault {
-        Fault::Denied(Box::new(Decision::of_request(self.method.as_str(), &self.target, rule, advice)))
+        Fault::Denied(Box::new(Decision::deny_request(self.method.as_str(), &self.target, rule, advice)))
     }
 
     /// Checks the request against the policy. Returns the rule that allows it, and the secret to add, if any.

@@ -9,7 +9,7 @@ use agsh_api::proto::event::Kind;
 use agsh_base::error::Context as _;
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::TCP;
-use agsh_ipc::batch::Admit;
+use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::Tier;
 use agsh_policy::network::is_public;
 use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Ports};
@@ -220,7 +220,7 @@ impl Resolver {
             let seconds = self.run.settings()?.admit_seconds;
             self.run
                 .backend
-                .admit(Admit {
+                .allow_addresses(AllowAddresses {
                     run: self.run.id,
                     name: name.clone(),
                     addresses: addresses.clone(),

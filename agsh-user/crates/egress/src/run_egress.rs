@@ -9,7 +9,7 @@ use agsh_ipc::run::RunRecord;
 use agsh_policy::Endpoint;
 
 use crate::ca::RunCa;
-use crate::context::{Owner, RunContext};
+use crate::context::{EgressBackend, RunContext};
 use crate::dial::Connector;
 use crate::exchange::HttpClient;
 use crate::fetch::{self, Fetch, Fetched};
@@ -33,7 +33,7 @@ pub struct RunEgress {
 impl RunEgress {
     /// Sets up egress for a run, with blocking disk I/O. If the run has HTTP rules, the file of certificates that its
     /// programs must trust exists when this returns.
-    pub fn open(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn Owner>) -> Self {
+    pub fn open(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn EgressBackend>) -> Self {
         let run = Arc::new(RunContext::new(egress, record, backend));
         let ca = if record.sealed.http.is_empty() {
             None

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use agsh_api::pem::cryptography;
+use agsh_api::pem::crypto_provider;
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::sync::lock;
 use agsh_policy::EgressSettings;
@@ -77,7 +77,7 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
     let pem = certificates.iter().map(encode).collect();
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
-    let mut client = ClientConfig::builder_with_provider(cryptography())
+    let mut client = ClientConfig::builder_with_provider(crypto_provider())
         .with_safe_default_protocol_versions()
         .context("cannot set up TLS")?
         .with_root_certificates(roots)

@@ -63,7 +63,7 @@ pub(crate) fn check_launch(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch
 /// anew each time, so a change to it needs no restart.
 pub(crate) fn apply_floor_and_ceiling(enforcer: &Enforcer, sealed: &mut SealedManifest, user: &RunUser) -> Result<()> {
     let host = Host::load(&enforcer.home).map_err(Error::wrap)?;
-    host.admit(sealed, &user.home, &enforcer.home).map_err(Error::wrap)
+    host.apply_host_policy(sealed, &user.home, &enforcer.home).map_err(Error::wrap)
 }
 
 /// Checks that `new_runs` more runs of the user `uid` stay within the limits on live runs.

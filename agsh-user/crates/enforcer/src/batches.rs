@@ -8,7 +8,7 @@ use std::sync::mpsc;
 
 use agsh_base::home::Home;
 use agsh_bpf::{EventRing, Kernel};
-use agsh_ipc::batch::{Batch, Counters, HookFault, Purpose};
+use agsh_ipc::batch::{Batch, BatchKind, Counters, HookFault};
 use agsh_ipc::run::{RunId, RunRecord, Tier};
 use agsh_policy::Grant;
 
@@ -131,7 +131,7 @@ impl Batches {
         Some(Batch {
             regranted: std::mem::take(&mut self.regranted),
             answers: std::mem::take(&mut self.answers),
-            purpose: Purpose::Answers,
+            kind: BatchKind::Answers,
             ..Batch::default()
         })
     }
@@ -167,7 +167,7 @@ impl Batches {
                 if (is_tick || has_ended || is_synced)
                     && let Some(counters) = run.take_changed_counters(kernel)
                 {
-                    batch.tallies.push((id, counters));
+                    batch.counters.push((id, counters));
                 }
                 if has_ended {
                     batch.ended.push((id, run.ending(home)));
@@ -281,7 +281,7 @@ fn has_sent_events(selection: &Selection, run: &WatchedRun, position: u64) -> bo
 fn is_empty(batch: &Batch) -> bool {
     batch.started.is_empty()
         && batch.events.is_empty()
-        && batch.tallies.is_empty()
+        && batch.counters.is_empty()
         && batch.ended.is_empty()
         && batch.regranted.is_empty()
         && batch.answers.is_empty()

@@ -51,7 +51,7 @@ pub(crate) struct ParentLink {
 
 /// Checks that `parent` has the verb `spawn_agent`, from its manifest or through a grant.
 pub(crate) fn check_may_spawn(parent: &RunRecord) -> Result<()> {
-    let granted = parent.grants_at(clock::since_boot_nanos()).into_iter().flat_map(|grant| &grant.wish.verbs);
+    let granted = parent.grants_at(clock::since_boot_nanos()).into_iter().flat_map(|grant| &grant.requested.verbs);
     if !granted.chain(&parent.sealed.verbs).any(|verb| verb == "spawn_agent") {
         return Err(Error::new("a process inside a run cannot start another, unless the run has the verb spawn_agent"));
     }
@@ -143,12 +143,12 @@ fn check_limits(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<(), NotS
     }
     for run in &generations {
         if let Some(budget) = run.sealed.limits.children
-            && run.id.spawned(&enforcer.home) >= budget
+            && run.id.spawn_count(&enforcer.home) >= budget
         {
             let spent = format!("budget.children ({budget}) of run {} is spent", run.id);
             // A descendant that never got its command is refunded once its end is logged, so a retry may succeed.
             let awaits_refund = descendants(&live, run.id).any(|other| {
-                runtime::read_ending(&enforcer.home, other.id).is_some_and(Ending::has_never_begun)
+                runtime::read_ending(&enforcer.home, other.id).is_some_and(Ending::never_started)
                     || !runtime::ending_file(&enforcer.home, other.id).exists()
             });
             return Err(if awaits_refund { NotStarted::Full(spent) } else { NotStarted::Refused(spent) });

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use agsh_base::error::{Context as _, Result};
 use agsh_base::sync::lock;
 use agsh_bpf::Kernel;
-use agsh_ipc::batch::{Batch, BrokerInit, Change, FromBroker, Purpose};
+use agsh_ipc::batch::{Batch, BatchKind, BrokerInit, Change, FromBroker};
 use agsh_ipc::run::RunId;
 use agsh_sys::{memory, wire};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -84,7 +84,7 @@ impl<'a> EventLoop<'a> {
             }
             self.wait(stop)?;
         }
-        self.send(&Batch { purpose: Purpose::Stop, ..Batch::default() });
+        self.send(&Batch { kind: BatchKind::Stop, ..Batch::default() });
         self.supervisor.wait_for_removals();
         Ok(())
     }
@@ -220,7 +220,7 @@ impl<'a> EventLoop<'a> {
             }
             FromBroker::Kill(run) => self.supervisor.kill(run),
             FromBroker::Regrant { number, run, change } => self.change_grants(number, run, change),
-            FromBroker::Admit(request) => {
+            FromBroker::AllowAddresses(request) => {
                 if let Some(kernel) = &self.kernel
                     && let Err(error) = gateway::allow_addresses(self.enforcer, kernel, &request)
                 {

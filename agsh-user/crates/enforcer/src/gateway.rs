@@ -12,7 +12,7 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::sync::lock;
 use agsh_bpf::Kernel;
 use agsh_common::names::{Admission, gateway_address};
-use agsh_ipc::batch::Admit;
+use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::Gateway;
 use agsh_policy::{MAX_ADMIT_SECONDS, SealedManifest, network};
 use agsh_sys::clock;
@@ -65,7 +65,7 @@ pub(crate) fn open_with_password() -> Result<(Gateway, Vec<OwnedFd>)> {
 
 /// Lets a run reach the public addresses that a name resolved to. The broker supplies the addresses, but the run's own
 /// manifest and grants decide which ports are opened, and a grant's ports close when it expires.
-pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &Admit) -> Result<()> {
+pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &AllowAddresses) -> Result<()> {
     // The lock is taken before the record is read. So a grant that is being revoked is either seen to have ended, or
     // has its addresses withdrawn after this.
     let mut maps = lock(&kernel.network);
@@ -79,7 +79,7 @@ pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &Ad
     // Each source is a set of ports, the time at which they close, and whether they come from a grant.
     let mut sources = Vec::new();
     for grant in record.grants_at(now) {
-        let granted_ports = ports_in(&record.sealed.widened([&grant.wish])).without(&own_ports);
+        let granted_ports = ports_in(&record.sealed.widened([&grant.requested])).without(&own_ports);
         sources.push((granted_ports, until.min(grant.until_nanos), true));
     }
     sources.push((own_ports, until, false));

@@ -89,11 +89,11 @@ pub(crate) fn check_newest_grant(enforcer: &Enforcer, record: &mut RunRecord, no
             "a user's live runs can have had {MAX_GRANTS_PER_USER} grants; end one of those runs first"
         )));
     }
-    let mut widened = record.sealed.widened(record.grants.iter().map(|grant| &grant.wish));
+    let mut widened = record.sealed.widened(record.grants.iter().map(|grant| &grant.requested));
     let user = admission::look_up_user(record.uid, &record.sealed)?;
     admission::apply_floor_and_ceiling(enforcer, &mut widened, &user)?;
     let Some(mut grant) = record.grants.pop() else { return Ok(()) };
-    if record.tier == Tier::Landlock && grant.wish.needs_the_kernel() {
+    if record.tier == Tier::Landlock && grant.requested.needs_kernel() {
         return Err(Error::new("the landlock tier cannot change the files, programs or addresses of a live run"));
     }
     grant.until_nanos = effective_expiry(enforcer, record, &grant, now)?;
@@ -112,8 +112,9 @@ fn effective_expiry(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: 
         .and_then(|parent| enforcer.record(parent))
         .ok_or_else(|| Error::new("the run's parent has ended"))?;
     let inherited: Vec<_> = child.grants_at(now).into_iter().filter(|held| held.from_parent).collect();
-    let until = subset::lasts(&child.sealed, &inherited, &grant.wish, &parent.sealed, &parent.grants_at(now))
-        .map_err(Error::wrap)?;
+    let until =
+        subset::grant_expiry(&child.sealed, &inherited, &grant.requested, &parent.sealed, &parent.grants_at(now))
+            .map_err(Error::wrap)?;
     Ok(until.min(grant.until_nanos))
 }
 
@@ -167,7 +168,7 @@ pub(crate) fn install_tables(enforcer: &Enforcer, record: &RunRecord) -> Result<
     let now = clock::since_boot_nanos();
     let mounts = Mounts::parse(&record.mountinfo).map_err(Error::wrap)?;
     let table_at = |nanos| {
-        let widened = record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.wish));
+        let widened = record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.requested));
         compile::compile(&widened, &mounts).map_err(Error::wrap)
     };
     let mut expiries: Vec<_> =

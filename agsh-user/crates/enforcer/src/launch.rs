@@ -140,7 +140,7 @@ fn start(
     }
 
     // 5. Record the run, and hand it to the event loop.
-    let settled = if parent.is_some() { Some((Box::new(sealed.clone()), tier)) } else { None };
+    let child_manifest = if parent.is_some() { Some((Box::new(sealed.clone()), tier)) } else { None };
     let record = RunRecord {
         version: RunRecord::VERSION,
         id,
@@ -172,7 +172,7 @@ fn start(
     wait_until_logged(enforcer, &logged)?;
     wire::send(&worker.socket, &()).context("cannot release the worker")?;
     receive_report::<()>(worker)?;
-    Ok((Started { run: id, not_enforced, gateway, settled, has_engine: false }, callers_end))
+    Ok((Started { run: id, not_enforced, gateway, child_manifest, has_engine: false }, callers_end))
 }
 
 /// The kernel objects of a run of the bpf tier.
@@ -257,7 +257,7 @@ fn register(
             let now = clock::since_boot_nanos();
             record.grants.push(Grant {
                 id: record.id.to_string(),
-                wish: rights,
+                requested: rights,
                 since_nanos: now,
                 until_nanos: u64::MAX,
                 from_parent: true,

@@ -42,7 +42,7 @@ pub(crate) fn refund_child(live: &LiveRuns, child: &RunRecord, home: &Home) -> R
         return Ok(());
     }
     for ancestor in ancestors(live, child) {
-        let count = ancestor.id.spawned(home);
+        let count = ancestor.id.spawn_count(home);
         let file = File::options().write(true).open(ancestor.id.spawn_count_file(home));
         file.and_then(|file| file.set_len(count.saturating_sub(1))).context("cannot refund the child")?;
     }

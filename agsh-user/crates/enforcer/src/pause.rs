@@ -43,7 +43,7 @@ fn send(process: ProcessId, signal: Signal) {
 fn stop(worker: ProcessId) {
     let mut stopped = BTreeSet::new();
     for _ in 0..MAX_SCANS {
-        let new: Vec<_> = worker.family().into_iter().filter(|process| stopped.insert(process.pid)).collect();
+        let new: Vec<_> = worker.with_descendants().into_iter().filter(|process| stopped.insert(process.pid)).collect();
         if new.is_empty() {
             break;
         }
@@ -54,7 +54,7 @@ fn stop(worker: ProcessId) {
 }
 
 fn resume(worker: ProcessId) {
-    for process in worker.family().into_iter().rev() {
+    for process in worker.with_descendants().into_iter().rev() {
         send(process, Signal::SIGCONT);
     }
 }

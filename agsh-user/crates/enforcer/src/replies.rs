@@ -65,7 +65,7 @@ impl From<NotStarted> for Reply {
     }
 }
 
-/// Sends [`Reply::Working`] for as long as `work` takes, so that the caller can tell a slow enforcer from one that has
+/// Sends [`Reply::Heartbeat`] for as long as `work` takes, so that the caller can tell a slow enforcer from one that has
 /// stopped.
 pub(crate) fn with_heartbeat<T>(caller: &UnixStream, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
@@ -73,7 +73,7 @@ pub(crate) fn with_heartbeat<T>(caller: &UnixStream, work: impl FnOnce() -> T) -
         // If no thread can be started, the work goes on without heartbeats, and the caller gives up only if it is slow.
         let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             while done.recv_timeout(HEARTBEAT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                if wire::send(caller, &Reply::Working).is_err() {
+                if wire::send(caller, &Reply::Heartbeat).is_err() {
                     return;
                 }
             }

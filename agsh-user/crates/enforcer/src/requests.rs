@@ -97,7 +97,7 @@ fn handle(
     enforcer.ready.wait();
     let caller = Caller { peer: Peer::of(connection.as_fd())?, connection, shared };
     let peer = &caller.peer;
-    let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.holds(peer)).cloned();
+    let parent = lock(&enforcer.live).values().find(|run| run.uid == peer.uid && run.contains_process(peer)).cloned();
     if let Some(parent) = parent {
         return handle_from_run(enforcer, &caller, parent);
     }
@@ -125,7 +125,7 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
     let peer = &caller.peer;
     let request = wire::receive_at_most(caller.connection, MAX_REQUEST_BYTES).context("cannot read the request")?;
     // A stored launch is deleted even if the broker has stopped waiting, since its trigger is already gone.
-    if !matches!(request, Request::StoredLaunch { order: StoredLaunchAction::Drop, .. }) {
+    if !matches!(request, Request::StoredLaunch { action: StoredLaunchAction::Drop, .. }) {
         check_caller_waits(caller.connection)?;
     }
     match request {
@@ -135,7 +135,7 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
             let id = stored_launches::store(enforcer, peer, *stored)?;
             Ok(vec![Response::new(Reply::Stored(id))])
         }
-        Request::StoredLaunch { uid, id, order } => Ok(vec![stored_launches::serve(enforcer, peer, uid, id, order)?]),
+        Request::StoredLaunch { uid, id, action } => Ok(vec![stored_launches::serve(enforcer, peer, uid, id, action)?]),
         Request::Launch(launch) => {
             caller_view::check(peer, &launch.sealed)?;
             launch::start_with_engine(enforcer, caller, *launch, None)

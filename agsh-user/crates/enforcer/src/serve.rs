@@ -92,7 +92,7 @@ pub(crate) fn serve(home: Home, on_demand: bool, network: Network, mut settings:
     let _ = enforcer.ready.set(());
     runtime.network.log_addresses();
     tracing::info!("ready at {}", enforcer.home.runtime.display());
-    activation::announce_ready().context("cannot tell systemd")?;
+    activation::notify_ready().context("cannot tell systemd")?;
     event_loop.run(&inbox, &stop)?;
 
     if let Some(kernel) = &*lock(&enforcer.kernel) {

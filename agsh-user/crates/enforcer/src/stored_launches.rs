@@ -170,7 +170,7 @@ fn start_launcher(enforcer: &Enforcer, uid: u32, entry: StoredEntry) -> Result<U
     }
     account.leave_former_groups()?;
     let helper = enforcer.start_user_helper("unattended", &account)?;
-    let init = LauncherInit { home: enforcer.home.moved_to.clone(), warrant: stored };
+    let init = LauncherInit { home: enforcer.home.moved_to.clone(), stored };
     if let Err(error) = wire::send(&helper.socket, &init) {
         helper.discard();
         return Err(error).context("cannot instruct the unattended launcher");

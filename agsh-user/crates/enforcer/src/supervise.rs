@@ -98,7 +98,7 @@ impl Supervisor {
     fn note_engines(&mut self, ended: &[RunId], home: &Home) {
         let mut parents = Vec::new();
         for run in &self.runs {
-            if ended.contains(&run.record.id) && run.record.is_engine() && !run.ending(home).has_never_begun() {
+            if ended.contains(&run.record.id) && run.record.is_engine() && !run.ending(home).never_started() {
                 parents.push(run.record.parent_id());
             }
         }

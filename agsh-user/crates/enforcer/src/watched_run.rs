@@ -182,7 +182,7 @@ impl WatchedRun {
         runtime::remove_run(home, self.record.id);
         let mut live = lock(live);
         // The refund comes after the record is removed, so that later services cannot refund the child again.
-        if ending.is_some_and(Ending::has_never_begun)
+        if ending.is_some_and(Ending::never_started)
             && !self.has_run_an_engine
             && let Err(error) = live_runs::refund_child(&live, &self.record, home)
         {

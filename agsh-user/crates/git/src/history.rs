@@ -40,13 +40,13 @@ struct Snapshot {
 
 /// The snapshot of a live run. Its file stays locked until the run ends, so a later run can recognize a snapshot whose
 /// caller was killed.
-pub struct Watch {
+pub struct LiveSnapshot {
     git: Git,
     path: PathBuf,
     _lock: File,
 }
 
-impl Watch {
+impl LiveSnapshot {
     /// Processes any snapshots that earlier runs left behind, and takes a new one. Also returns messages for the user
     /// about those earlier runs.
     pub fn begin(git: Git) -> Result<(Self, Vec<String>)> {

@@ -14,7 +14,7 @@ use crate::files::read_small;
 /// Returns the repository that git would find from `directory`. A repository above `directory` is ignored if it has
 /// another owner, or if it contains one of `homes`. The latter tracks the user's dotfiles, and is not part of a
 /// project.
-pub fn around(directory: &Path, homes: &[&Path]) -> Option<Repository> {
+pub fn discover(directory: &Path, homes: &[&Path]) -> Option<Repository> {
     let owner = |path: &Path| path.metadata().ok().map(|status| status.uid());
     let holds_a_home =
         |above: &Path| homes.iter().any(|home| home.canonicalize().is_ok_and(|it| it.starts_with(above)));

@@ -40,21 +40,21 @@ pub struct Batch {
     /// Events from further on in the ring buffer, of runs that someone is waiting for. It is empty if `events` is.
     pub ahead: Vec<RawEvent>,
     /// The counters of each run for which they have changed.
-    pub tallies: Vec<(RunId, Counters)>,
+    pub counters: Vec<(RunId, Counters)>,
     pub ended: Vec<(RunId, Ending)>,
     /// Set in every batch for as long as the fault lasts.
     pub hook_fault: Option<HookFault>,
     /// Replies to the broker's requests, by request number: the result of each [`FromBroker::Regrant`], and `Ok` for
     /// each [`FromBroker::Sync`] whose events have all been sent.
     pub answers: Vec<(u64, Result<(), String>)>,
-    pub purpose: Purpose,
+    pub kind: BatchKind,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub enum Purpose {
+pub enum BatchKind {
     /// The broker logs the batch, and then acknowledges it.
     #[default]
-    News,
+    Log,
     /// The batch has only `regranted` and `answers`, and is not acknowledged. It is sent while the previous batch
     /// cannot be logged, so that a grant can be revoked on a full disk.
     Answers,
@@ -109,7 +109,7 @@ pub enum FromBroker {
     },
     Kill(RunId),
     /// Lets a run reach resolved addresses. That has taken effect by the time that a later [`Self::Sync`] is answered.
-    Admit(Admit),
+    AllowAddresses(AllowAddresses),
     /// Changes a run's grants. The result comes in [`Batch::answers`], under `number`.
     Regrant {
         number: u64,
@@ -127,7 +127,7 @@ pub enum Change {
 
 /// Asks the enforcer to let a run reach the addresses that a host name of its manifest resolved to.
 #[derive(Serialize, Deserialize)]
-pub struct Admit {
+pub struct AllowAddresses {
     pub run: RunId,
     pub name: HostName,
     pub addresses: Vec<IpAddr>,

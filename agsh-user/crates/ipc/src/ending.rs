@@ -37,10 +37,10 @@ pub struct Ending {
 
 impl Ending {
     /// The ending of a run whose start was aborted before the worker received a command.
-    pub const NEVER_BEGUN: Self = Self { reason: Reason::Failed, exit_code: None };
+    pub const NEVER_STARTED: Self = Self { reason: Reason::Failed, exit_code: None };
 
-    pub fn has_never_begun(self) -> bool {
-        self == Self::NEVER_BEGUN
+    pub fn never_started(self) -> bool {
+        self == Self::NEVER_STARTED
     }
 }
 

@@ -26,7 +26,7 @@ pub enum Request {
     /// Stores a launch for later. The reply is [`Reply::Stored`].
     Store(Box<StoredLaunch>),
     /// Acts on a stored launch of the user `uid`. Only the broker may send this.
-    StoredLaunch { uid: u32, id: RunId, order: StoredLaunchAction },
+    StoredLaunch { uid: u32, id: RunId, action: StoredLaunchAction },
 }
 
 /// A launch that is kept on disk for a trigger or for chat. Since stored files outlast upgrades, this type and its
@@ -35,7 +35,8 @@ pub enum Request {
 pub struct StoredLaunch {
     pub launch: Launch,
     /// What the unattended launcher needs besides the launch. The enforcer does not parse it.
-    pub terms: String,
+    #[serde(rename = "terms")]
+    pub spec: String,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -90,7 +91,8 @@ pub enum Reply {
     /// Follows `Started`, once the run's end is in the log and the run has been cleaned up.
     Ended,
     /// A heartbeat, sent every few seconds until there is another reply.
-    Working,
+    #[serde(rename = "Working")]
+    Heartbeat,
     Refused(String),
     /// Refused for now, by a limit on how many runs there are or how fast they start.
     Full(String),
@@ -110,7 +112,8 @@ pub struct Started {
     pub not_enforced: Vec<String>,
     pub gateway: Option<Gateway>,
     /// The sealed manifest and the tier. Set only for a child, whose caller did not seal it.
-    pub settled: Option<(Box<SealedManifest>, Tier)>,
+    #[serde(rename = "settled")]
+    pub child_manifest: Option<(Box<SealedManifest>, Tier)>,
     /// Whether a second [`Reply::Started`] follows, for the engine's sandbox, in which the command is to run.
     pub has_engine: bool,
 }

@@ -5,7 +5,6 @@ use std::fmt;
 use std::net::SocketAddrV4;
 use std::path::PathBuf;
 
-use agsh_base::hash;
 use agsh_base::home::Home;
 use agsh_policy::http::placeholder;
 use agsh_policy::{Grant, SealedManifest};
@@ -59,7 +58,7 @@ impl RunId {
         self.directory(home).join("spawned")
     }
 
-    pub fn spawned(self, home: &Home) -> u64 {
+    pub fn spawn_count(self, home: &Home) -> u64 {
         std::fs::metadata(self.spawn_count_file(home)).map_or(0, |file| file.len())
     }
 
@@ -71,7 +70,7 @@ impl RunId {
 
 impl fmt::Display for RunId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&hash::to_hex(&self.0))
+        formatter.write_str(&hex::encode(self.0))
     }
 }
 
@@ -195,7 +194,7 @@ impl RunRecord {
     }
 
     /// Whether `peer` is one of this run's processes.
-    pub fn holds(&self, peer: &Peer) -> bool {
+    pub fn contains_process(&self, peer: &Peer) -> bool {
         match self.tier {
             Tier::Bpf => peer.sandbox_name().and_then(RunId::parse) == Some(self.id),
             // The worker is a subreaper, so a process that it started never stops being its descendant.

@@ -20,15 +20,15 @@ pub const LABELS: [&str; 3] = [TRIGGER_LABEL, DEPTH_LABEL, CHAT_LABEL];
 pub struct LauncherInit {
     /// The services' `AGSH_HOME`, if it is set.
     pub home: Option<PathBuf>,
-    pub warrant: StoredLaunch,
+    pub stored: StoredLaunch,
 }
 
 /// The single command that the broker gives a launcher.
 #[derive(Serialize, Deserialize)]
 pub enum LauncherCommand {
-    /// Starts the run. With `converses`, each further message is more input for it, and the run ends when the socket
+    /// Starts the run. With `is_interactive`, each further message is more input for it, and the run ends when the socket
     /// closes.
-    Run { labels: BTreeMap<String, String>, input: String, converses: bool },
+    Run { labels: BTreeMap<String, String>, input: String, is_interactive: bool },
     /// Watches a trigger's files, and reports changes until the socket closes.
     Watch,
 }
@@ -38,9 +38,9 @@ pub enum LauncherCommand {
 pub enum Report {
     Started(RunId),
     /// A line of the run's standard output.
-    Out(String),
+    Stdout(String),
     /// A line of the run's standard error.
-    Err(String),
+    Stderr(String),
     /// The run has ended, with the exit status that `agsh run` would give.
     Ended(u8),
     /// The watches are in place.

@@ -43,20 +43,16 @@ pub fn as_text(bytes: &[u8], cut: bool) -> Option<&str> {
 /// Returns the media type of data that begins with `start`.
 pub fn media_type(start: &[u8]) -> &'static str {
     let start = &start[..start.len().min(SIGNATURE_BYTES)];
-    let is_control = |byte: &u8| byte.is_ascii_control() && !byte.is_ascii_whitespace();
-    match start {
-        // A UTF-16 byte order mark is checked first, because the loose signature of MPEG audio would match it too.
-        [0xff, 0xfe, _, _, ..] | [0xfe, 0xff, _, _, ..] => "text/plain; charset=utf-16",
-        // Text is checked before the signatures, because some of those are just two ASCII letters.
-        _ if as_text(start, true).is_some() && !start.starts_with(b"%PDF") => "text/plain",
-        _ => match infer::get(start) {
-            // Clients expect these names, and not the `audio/x-` forms that `infer` returns.
-            Some(known) if known.extension() == "wav" => "audio/wav",
-            Some(known) if known.extension() == "flac" => "audio/flac",
-            Some(known) => known.mime_type(),
-            None if start.iter().any(is_control) => "application/octet-stream",
-            None => "text/plain; charset=unknown-8bit",
-        },
+    // Text is checked before the signatures, because some of those are just two ASCII letters.
+    if as_text(start, true).is_some() && !start.starts_with(b"%PDF") {
+        return "text/plain";
+    }
+    match infer::get(start) {
+        // Clients expect these names, and not the `audio/x-` forms that `infer` returns.
+        Some(known) if known.extension() == "wav" => "audio/wav",
+        Some(known) if known.extension() == "flac" => "audio/flac",
+        Some(known) => known.mime_type(),
+        None => "application/octet-stream",
     }
 }
 
@@ -86,8 +82,8 @@ mod tests {
         for (data, expected) in [
             (&b"\x89PNG\r\n\x1a\n"[..], "image/png"),
             (b"BM is how this text starts", "text/plain"),
-            (b"caf\xe9 au lait", "text/plain; charset=unknown-8bit"),
-            (b"\xff\xfea\0", "text/plain; charset=utf-16"),
+            (b"caf\xe9 au lait", "application/octet-stream"),
+            (b"\xff\xfea\0", "application/octet-stream"),
             (b"\x01\0\x02", "application/octet-stream"),
         ] {
             assert_eq!(Binary::of(data), Binary { media_type: expected.into(), sha256: sha256(data).ok() });

@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::details::{Edit, Exec, Follow, Part, Program, Scope, Search, SocketJob};
+use crate::details::{Edit, Exec, FollowRequest, Program, ReadRange, Search, SearchScope, SocketJob};
 
 /// The most background jobs that may run at once. Each has a thread, a subreaper process and an output buffer, which
 /// all count against the run's limits.
@@ -15,7 +15,7 @@ pub const MAX_RUNNING_JOBS: usize = 32;
 pub enum Job {
     ReadFile {
         path: String,
-        part: Part,
+        part: ReadRange,
     },
     WriteFile {
         path: String,
@@ -54,7 +54,7 @@ pub enum Job {
         path: String,
         recursive: bool,
     },
-    Find(Scope),
+    Find(SearchScope),
     Search(Search),
     /// Sets an environment variable, or removes it if `value` is `None`.
     SetEnv {
@@ -65,7 +65,7 @@ pub enum Job {
     Socket(SocketJob),
     /// Starts a background job. The remaining variants operate on background jobs too.
     Start(Program),
-    Follow(Follow),
+    Follow(FollowRequest),
     List,
     Feed {
         job_id: String,

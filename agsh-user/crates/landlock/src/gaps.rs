@@ -10,7 +10,7 @@ use agsh_ipc::run::NO_NAMESPACE;
 use agsh_policy::{Kind, PathRule, SealedManifest};
 use landlock::ABI;
 
-use crate::covers::{Cover, Covers};
+use crate::mounts::{MountRestriction, RestrictingMounts};
 use crate::paths::{Granted, SHARED_MEMORY, Tree, rights_of};
 use crate::ports::Ports;
 
@@ -23,7 +23,7 @@ type Citation = (String, String);
 
 /// The mounts that were made for a run.
 pub struct Mounted {
-    pub covers: Covers,
+    pub covers: RestrictingMounts,
     pub has_shared_memory: bool,
 }
 
@@ -63,12 +63,12 @@ impl Gaps {
                 unenforced.push(cite(rule));
                 continue;
             };
-            if Cover::of(rule.kind).is_none() {
+            if MountRestriction::of(rule.kind).is_none() {
                 unenforced.push(cite(rule));
                 continue;
             }
             has_mounts_in_grants = true;
-            if !rule.is_literal || !mounted.covers.take(&rule.prefix, denied_right(rule.kind)) {
+            if !rule.is_literal || !mounted.covers.denies(&rule.prefix, denied_right(rule.kind)) {
                 partly_enforced.push(cite(rule));
             }
         }

@@ -2,8 +2,8 @@
 #![forbid(unsafe_code)]
 
 pub mod abi;
-pub mod covers;
 pub mod gaps;
-pub mod holds;
+pub mod mounts;
 pub mod paths;
 pub mod ports;
+pub mod predict;

@@ -169,7 +169,7 @@ impl PolicyFlags {
         };
         let (mut sealed, warnings) = seal::seal(&request, home)?;
         for url in &self.repository {
-            sealed.reach_named_repository(url)?;
+            sealed.allow_named_repository(url)?;
         }
         sealed.recording = self.record;
         for warning in warnings {

@@ -26,7 +26,7 @@ use serde::Serialize;
 /// they do later.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// How long the enforcer may keep answering [`Reply::Working`]. The slowest case is loading the BPF programs on an
+/// How long the enforcer may keep answering [`Reply::Heartbeat`]. The slowest case is loading the BPF programs on an
 /// emulated machine.
 const WORK_TIMEOUT: Duration = Duration::from_mins(5);
 /// How old a [`Connection`] may be when a request is sent over it. The enforcer closes a connection on which no request
@@ -134,8 +134,8 @@ pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec
     loop {
         let (reply, fds) = wire::receive_with(enforcer).map_err(|error| TransientError::from_io("enforcer", error))?;
         match reply {
-            Reply::Working if began.elapsed() < WORK_TIMEOUT => {}
-            Reply::Working => bail!("agsh's enforcer has not finished in {} s", WORK_TIMEOUT.as_secs()),
+            Reply::Heartbeat if began.elapsed() < WORK_TIMEOUT => {}
+            Reply::Heartbeat => bail!("agsh's enforcer has not finished in {} s", WORK_TIMEOUT.as_secs()),
             Reply::Refused(reason) => bail!(reason),
             Reply::Full(reason) => bail!(TransientError::Full(reason)),
             Reply::Unavailable(reason) => bail!(TransientError::Unavailable(reason)),

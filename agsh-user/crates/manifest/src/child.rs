@@ -8,8 +8,8 @@ use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::Tier;
 use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
-use agsh_policy::host::includes;
-use agsh_policy::subset::{cite_verb, declared, find_counterexample, is_agshs_own_grant, refusal};
+use agsh_policy::host::denies_at_least;
+use agsh_policy::subset::{above_parent_error, cite_verb, find_counterexample, is_built_in_grant, without_trust_grant};
 use agsh_policy::{
     Effect, Evaluator, Grant, Host, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, linked, links,
 };
@@ -42,19 +42,20 @@ pub(crate) fn fit(
         });
         child.engine = Some(Box::new(fitted?));
     }
-    let held = parent.widened(grants.iter().map(|grant| &grant.wish));
-    if let Some(counterexample) = find_counterexample(&declared(child), &held)? {
-        return Err(refusal(counterexample));
+    let held = parent.widened(grants.iter().map(|grant| &grant.requested));
+    if let Some(counterexample) = find_counterexample(&without_trust_grant(child), &held)? {
+        return Err(above_parent_error(counterexample));
     }
     if grants.is_empty() {
         return Ok(None);
     }
     let mut borrowed = RequestedRights::default();
-    for _ in 0..MAX_BORROWED {
-        match find_counterexample(&declared(child), parent)? {
+    // Each pass moves one rule, and the last only confirms that none is left.
+    for _ in 0..=MAX_BORROWED {
+        match find_counterexample(&without_trust_grant(child), parent)? {
             None => return Ok((borrowed != RequestedRights::default()).then_some(borrowed)),
             Some(counterexample) if move_rule(child, &counterexample.rule, &mut borrowed) => {}
-            Some(counterexample) => return Err(refusal(counterexample)),
+            Some(counterexample) => return Err(above_parent_error(counterexample)),
         }
     }
     Err(Error::TooComplex { what: "rules that rest on grants", limit: MAX_BORROWED })
@@ -84,8 +85,8 @@ pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManife
     if let Some(engine) = child.for_engine() {
         try_engine_then_parent(parent, |outer| check_without_denies(&engine, outer))?;
     }
-    match find_counterexample(&undenied(declared(child)), &undenied(parent.clone()))? {
-        Some(counterexample) => Err(refusal(counterexample)),
+    match find_counterexample(&undenied(without_trust_grant(child)), &undenied(parent.clone()))? {
+        Some(counterexample) => Err(above_parent_error(counterexample)),
         None => Ok(()),
     }
 }
@@ -93,10 +94,10 @@ pub(crate) fn check_without_denies(child: &SealedManifest, parent: &SealedManife
 /// Copies the parent's restrictions, built-in grants, model, limits and private directories to `child`.
 fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
     // The parent may have been sealed by an agsh at another path, so the child takes the parent's built-in grants.
-    child.lists.retain(|list| !is_agshs_own_grant(list));
-    let is_inherited = |list: &&List| list.kind.restricts() || (is_agshs_own_grant(list) && list.kind != Kind::Read);
+    child.lists.retain(|list| !is_built_in_grant(list));
+    let is_inherited = |list: &&List| list.kind.restricts() || (is_built_in_grant(list) && list.kind != Kind::Read);
     for list in parent.lists.iter().filter(is_inherited) {
-        if list.kind.grants() || !child.lists.iter().any(|held| includes(held, list)) {
+        if list.kind.grants() || !child.lists.iter().any(|held| denies_at_least(held, list)) {
             child.lists.push(list.clone());
         }
     }
@@ -145,7 +146,7 @@ pub fn seal_child(
     user_home: &Path,
     home: &Home,
 ) -> Result<(SealedManifest, Option<RequestedRights>), Error> {
-    let held = Evaluator::new(parent.widened(grants.iter().map(|grant| &grant.wish)))?;
+    let held = Evaluator::new(parent.widened(grants.iter().map(|grant| &grant.requested)))?;
     // Sealing reads files in the workspace and the parent sees the result, so the parent must be allowed to read it.
     let workspace = links::real_path(&parent.workspace.join(&spawn.workspace))?;
     if workspace != parent.workspace && !held.decide_on_host(&workspace, Rights::READ).allowed {

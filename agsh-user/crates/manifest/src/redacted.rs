@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use agsh_base::{hash, text};
-use agsh_credentials::MARK;
+use agsh_credentials::REDACTED;
 use agsh_credentials::find::{self, Source};
 use agsh_policy::http::{check_secret_name, placeholder};
 use agsh_policy::{SHIPPED, SealedManifest};
@@ -35,7 +35,7 @@ pub fn hides_variable(sealed: &SealedManifest, name: &str, value: &str) -> bool 
         .any(|(known, written)| known == name && written.replace("${workspace}", &workspace) == value)
 }
 
-/// Returns [`SealedManifest::canonical`] with each redacted value replaced by [`MARK`].
+/// Returns [`SealedManifest::canonical`] with each redacted value replaced by [`REDACTED`].
 pub fn canonical(sealed: &SealedManifest) -> String {
     let mut form = sealed.canonical_form();
     redact(sealed, &mut form);
@@ -45,12 +45,12 @@ pub fn canonical(sealed: &SealedManifest) -> String {
 fn redact(sealed: &SealedManifest, form: &mut Value) {
     for (name, value) in form["env"]["set"].as_object_mut().into_iter().flatten() {
         if value.as_str().is_none_or(|value| hides_variable(sealed, name, value)) {
-            *value = MARK.into();
+            *value = REDACTED.into();
         }
     }
     for key in ["http", "model"] {
         for line in form.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten() {
-            *line = find::hide(line.as_str().unwrap_or_default(), Source::Name).into();
+            *line = find::redact(line.as_str().unwrap_or_default(), Source::Name).into();
         }
     }
     if let Some(engine) = form.get_mut("engine") {
@@ -94,7 +94,7 @@ mod tests {
         assert_eq!((canonical(&one), sha256(&one)), (canonical(&other), sha256(&other)));
         assert_ne!(one.canonical(), other.canonical());
         let recalled = canonical::parse(&canonical(&one), None).unwrap();
-        assert_eq!((&*recalled.env_set["PIN"], &*recalled.env_set["T"]), (MARK, "agsh-placeholder-a"));
+        assert_eq!((&*recalled.env_set["PIN"], &*recalled.env_set["T"]), (REDACTED, "agsh-placeholder-a"));
         assert_eq!(recalled.env_set["PIP_DISABLE_PIP_VERSION_CHECK"], "1");
     }
 }

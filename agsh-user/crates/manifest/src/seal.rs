@@ -11,8 +11,8 @@ use agsh_policy::error::Error;
 use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
-    Author, Body, Host, HttpRule, Kind, Limits, Links, List, Pattern, Places, Roles, Rule, SealedManifest, Source,
-    Survey, linked, validate,
+    Author, Body, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule, SealedManifest,
+    Source, Survey, linked, validate,
 };
 use agsh_sys::path::normalize;
 
@@ -70,9 +70,9 @@ fn resolve(
     let user_home = normalize(request.user_home);
     validate::check_path("the home directory", &tilde)?;
     validate::check_path("the user's home directory", &user_home)?;
-    let repository = repository::around(&workspace, &[&tilde, &user_home]);
+    let repository = repository::discover(&workspace, &[&tilde, &user_home]);
     let git_dir = repository.as_ref().map_or_else(|| workspace.join(".git"), |repository| repository.git_dir.clone());
-    let places = Places { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
+    let places = PathVariables { workspace: &workspace, home: &tilde, git_dir: Some(&git_dir) };
 
     let mut links = Links::default();
     let mut lists = Vec::new();
@@ -86,13 +86,13 @@ fn resolve(
         lists.push(List::new(
             Kind::Proxied,
             Author::Manifest,
-            http.iter().filter_map(HttpRule::closing_the_direct_way).collect(),
+            http.iter().filter_map(HttpRule::direct_connection_deny).collect(),
         ));
         lists.push(Host::trust_grant(home));
     }
     lists.extend(host.floor(&places, home)?);
     if user_home != tilde {
-        let floor = host.floor(&Places { home: &user_home, ..places }, home)?;
+        let floor = host.floor(&PathVariables { home: &user_home, ..places }, home)?;
         lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
     }
     lists.extend(host.own_grants(home));
@@ -138,7 +138,7 @@ fn resolve(
     sealed.kept = kept_paths(&sealed, work_tree, home, &mut links);
     guards::add(&mut sealed, &user_home, repository, &mut links)?;
     linked::add(&mut sealed, &mut links);
-    host.bound(&mut sealed, &user_home, home)?;
+    host.apply_ceiling(&mut sealed, &user_home, home)?;
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }
 

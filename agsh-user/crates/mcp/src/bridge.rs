@@ -10,8 +10,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use agsh_api::agent_socket::{
-    BUSY, Greeting, HEARTBEAT, MAX_CALLS_AT_ONCE, Outcome, QUEUED, Reply, Request, SILENT_ERROR, SMALL_REQUEST_BYTES,
-    check_arguments,
+    BUSY, Greeting, HEARTBEAT_INTERVAL, MAX_CALLS_AT_ONCE, Outcome, QUEUED, Reply, Request, SILENT_ERROR,
+    SMALL_REQUEST_BYTES, check_arguments,
 };
 use agsh_api::async_wire;
 use agsh_api::result_limit::ResultLimit;
@@ -97,7 +97,7 @@ async fn with_heartbeat_timeout<T>(future: impl Future<Output = T>) -> Option<T>
 async fn wait_in_queue<T>(permit: impl Future<Output = T>, progress: Option<&ProgressSender>) -> T {
     let mut permit = pin!(permit);
     loop {
-        if let Ok(granted) = timeout(HEARTBEAT, &mut permit).await {
+        if let Ok(granted) = timeout(HEARTBEAT_INTERVAL, &mut permit).await {
             return granted;
         }
         if let Some(progress_sender) = progress {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use agsh_api::agent_socket::SILENT_ERROR;
 use agsh_api::constants::TOKEN_PREFIX;
-use agsh_api::http::{ACCEPT_PAUSE, bearer_token};
+use agsh_api::http::{ACCEPT_RETRY_DELAY, bearer_token};
 use agsh_api::result_limit::ResultLimit;
 use agsh_base::sync::lock;
 use axum::body::Body;
@@ -127,7 +127,7 @@ pub async fn serve(verbs: impl Verbs, listener: TcpListener, settings: Settings)
     loop {
         let permit = Arc::clone(&connections).acquire_owned().await;
         let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_PAUSE).await;
+            tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             continue;
         };
         evict_if_full(&mut unauthenticated).await;

@@ -2,7 +2,7 @@
 //! its size and a keyed hash.
 
 use agsh_base::text;
-use agsh_compare::PORTABLE;
+use agsh_compare::PORTABLE_HASH_FIELD;
 use agsh_compare::history::portable;
 use agsh_ipc::run::RunRecord;
 use agsh_policy::Recording;
@@ -76,7 +76,7 @@ impl<'a> CallRedactor<'a> {
     fn digest(&self, text: &str) -> Value {
         let mut digest = json!({ "bytes": text.len(), "sha256": self.key.digest(text) });
         if [&self.workspace, &self.run_id].iter().any(|name| memmem::find(text.as_bytes(), name.as_bytes()).is_some()) {
-            digest[PORTABLE] = self.key.digest(&portable(text, &self.workspace, &self.run_id)).into();
+            digest[PORTABLE_HASH_FIELD] = self.key.digest(&portable(text, &self.workspace, &self.run_id)).into();
         }
         digest
     }

@@ -9,7 +9,7 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CapabilityRequest, Denial, Event, Process, RunStarted, Terms};
 use agsh_base::hash;
 use agsh_credentials::find::{self, Source};
-use agsh_credentials::{MARK, names};
+use agsh_credentials::{REDACTED, names};
 use agsh_egress::Scrubber;
 use prost::Message as _;
 use serde_json::Value;
@@ -136,7 +136,7 @@ impl FieldRedactor {
         // A redaction mark can be longer than the text that it hides, and a run's start must fit one event.
         if started.encoded_len() + ROOM > MAX_EVENT_BYTES {
             started.command = vec![format!("[{} more arguments]", started.command.len())];
-            started.manifest = started.manifest.replace(MARK, "*");
+            started.manifest = started.manifest.replace(REDACTED, "*");
             is_changed = true;
         }
         if is_changed {
@@ -199,13 +199,13 @@ impl FieldRedactor {
     }
 
     pub(crate) fn command(&self, words: &mut Vec<String>) {
-        *words = find::hide_in_command(words, |line| self.known(line));
+        *words = find::redact_command(words, |line| self.known(line));
     }
 
     pub(crate) fn labels(&self, labels: &mut BTreeMap<String, String>) {
         for (name, value) in labels {
             if names::is_credential_name(name) {
-                *value = MARK.into();
+                *value = REDACTED.into();
             } else {
                 self.text(value, Source::Data);
             }
@@ -222,8 +222,8 @@ impl FieldRedactor {
         // A key does not mark a credential in a manifest, where `secret` holds only the name of a secret.
         let is_credential = source > Source::Name && names::is_credential_name(key);
         match value {
-            Value::String(text) if is_credential && find::is_stand_in(text) => {}
-            Value::String(_) | Value::Number(_) if is_credential => *value = MARK.into(),
+            Value::String(text) if is_credential && find::is_placeholder(text) => {}
+            Value::String(_) | Value::Number(_) if is_credential => *value = REDACTED.into(),
             Value::String(text) if ["cwd", "path", "to", "workspace"].contains(&key) => {
                 self.path(text);
             }

@@ -94,13 +94,13 @@ impl HiddenValues {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use agsh_credentials::MARK;
+    use agsh_credentials::REDACTED;
     use agsh_credentials::find::replace;
 
     #[test]
     fn a_short_value_is_hidden_only_as_a_word_and_a_long_one_anywhere() {
         let values = HiddenValues::new(&[("admin", false), ("0123456789ab", true)].into()).unwrap().unwrap();
         let text = "/home/admin administer x:admin@y /x0123456789ab";
-        assert_eq!(replace(text, values.find(text)), format!("/home/admin administer x:{MARK}@y /x{MARK}"));
+        assert_eq!(replace(text, values.find(text)), format!("/home/admin administer x:{REDACTED}@y /x{REDACTED}"));
     }
 }

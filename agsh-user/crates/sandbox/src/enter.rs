@@ -60,27 +60,27 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
     // Keep set-user-ID programs and file capabilities from giving privileges back, and then install the filters.
     prctl::set_no_new_privs().context("cannot set no_new_privs")?;
     let mut supervisor_filter = None;
-    let mut stopped_calls = None;
+    let mut seccomp_listener = None;
     if let Some(landlock) = &landlock {
         supervisor_filter = landlock.seccomp.supervisor_filter()?;
         landlock.seccomp.install()?;
         // Without a mount namespace, no read-only mount keeps git from writing the vetted files itself, so
         // intercepting its calls would gain nothing.
         if unmounted_root.is_some() && setup.rules.has_vetted {
-            stopped_calls = filters.install(true)?;
+            seccomp_listener = filters.install(true)?;
         }
     } else {
-        stopped_calls = filters.install(setup.rules.has_vetted)?;
+        seccomp_listener = filters.install(setup.rules.has_vetted)?;
     }
     if setup.filters_user_namespaces {
         seccomp::refuse_user_namespaces()?;
     }
-    let duties = landlock.map(PreparedLandlock::enter).transpose()?;
+    let landlock_handles = landlock.map(PreparedLandlock::enter).transpose()?;
 
     // Wait until the enforcer has installed the table and the start is in the log. If the enforcer dies first, the
     // read fails and no program runs.
     if let Err(error) = wire::receive::<()>(enforcer) {
-        record_ending(&ending, Ending::NEVER_BEGUN);
+        record_ending(&ending, Ending::NEVER_STARTED);
         return Err(error).context("cannot wait for the run's table");
     }
     if setup.tier == Tier::Bpf {
@@ -96,12 +96,12 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
         ending,
         terminal,
         processes: Some(processes),
-        duties,
-        stopped_calls,
+        landlock_handles,
+        seccomp_listener,
         supervisor_filter,
         unmounted_root,
         covered,
-        gateway: gateway.map(|fds| Gateway { desk: fds.listener, sockets: fds.sockets }),
+        gateway: gateway.map(|fds| Gateway { listener: fds.listener, sockets: fds.sockets }),
         parent: parent.map(|fds| Parent { worker: fds.worker, ending: fds.ending }),
     })
 }

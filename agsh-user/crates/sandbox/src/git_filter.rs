@@ -14,7 +14,7 @@ const CREATE: i32 = libc::O_WRONLY | libc::O_CREAT;
 const TOUCH_FLAGS: [i32; 2] = [CREATE | libc::O_CLOEXEC, CREATE | libc::O_NOCTTY | libc::O_NONBLOCK];
 
 /// The `openat` flags with which GNU tar creates each file.
-pub const UNPACK: i32 = CREATE | libc::O_EXCL | libc::O_NOCTTY | libc::O_NONBLOCK | libc::O_CLOEXEC;
+pub const TAR_CREATE_FLAGS: i32 = CREATE | libc::O_EXCL | libc::O_NOCTTY | libc::O_NONBLOCK | libc::O_CLOEXEC;
 
 /// Adds the rules that send a call to the worker.
 ///
@@ -39,7 +39,7 @@ pub(crate) fn add_notify_rules(filter: &mut ScmpFilterContext) -> Result<()> {
         ("openat", &[int(2, CREATE | libc::O_EXCL), int(3, 0o777)]),
         ("openat", &[int(2, TOUCH_FLAGS[0])]),
         ("openat", &[int(2, TOUCH_FLAGS[1])]),
-        ("openat", &[int(2, UNPACK)]),
+        ("openat", &[int(2, TAR_CREATE_FLAGS)]),
         ("fstat", &[int(0, CHECKOUT_FD)]),
         ("newfstatat", &[int(0, CHECKOUT_FD)]),
         ("close", &[int(0, CHECKOUT_FD)]),

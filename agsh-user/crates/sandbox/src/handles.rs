@@ -32,9 +32,9 @@ pub struct WorkerHandles {
     /// The open `/proc` directory, which the manifest need not grant.
     pub processes: Option<Dir>,
     /// Set in the Landlock tier.
-    pub duties: Option<LandlockDuties>,
+    pub landlock_handles: Option<LandlockHandles>,
     /// The seccomp listener that receives git's intercepted calls. It is `None` if they are not intercepted.
-    pub stopped_calls: Option<Listener>,
+    pub seccomp_listener: Option<Listener>,
     /// A further seccomp filter, to be installed on every thread and process of the run except the thread that answers
     /// the intercepted calls.
     pub supervisor_filter: Option<Filter>,
@@ -47,7 +47,7 @@ pub struct WorkerHandles {
 
 /// What a worker of the Landlock tier needs in order to do the checks and the clean-up that the kernel does in the bpf
 /// tier.
-pub struct LandlockDuties {
+pub struct LandlockHandles {
     pub evaluator: Evaluator,
     /// The directory that the run uses in place of a private `/tmp`.
     pub temporary: PathBuf,
@@ -57,15 +57,15 @@ pub struct LandlockDuties {
 
 /// The sockets of the run's resolver and proxy, and the listener on which a broker asks for them.
 pub struct Gateway {
-    pub desk: UnixListener,
+    pub listener: UnixListener,
     pub sockets: Vec<OwnedFd>,
 }
 
 impl Gateway {
     /// Accepts one connection from a broker, and sends it the sockets. This needs no thread, so it works even in a run
     /// that is at its limit on processes.
-    pub fn lend(&self) {
-        if let Ok((broker, _)) = self.desk.accept() {
+    pub fn send_sockets(&self) {
+        if let Ok((broker, _)) = self.listener.accept() {
             let _ = wire::send_with(&broker, &(), &self.sockets.iter().map(OwnedFd::as_fd).collect::<Vec<_>>());
         }
     }

@@ -9,8 +9,8 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_common::rights::Rights;
 use agsh_ipc::setup::Setup;
 use agsh_landlock::abi::abi;
-use agsh_landlock::covers::Covers;
 use agsh_landlock::gaps::{self, Mounted};
+use agsh_landlock::mounts::RestrictingMounts;
 use agsh_landlock::paths::{self, Granted};
 use agsh_landlock::ports::Ports;
 use agsh_policy::{Evaluator, Kind};
@@ -22,7 +22,7 @@ use landlock::{
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::handles::{Covered, LandlockDuties};
+use crate::handles::{Covered, LandlockHandles};
 use crate::landlock_mounts;
 use crate::seccomp::LandlockSeccomp;
 
@@ -35,7 +35,7 @@ const CREDENTIALS_GUARD: &str = "policies/guards/credentials.toml";
 /// A Landlock ruleset that has been built but not yet applied, and what goes with it.
 pub(crate) struct PreparedLandlock {
     ruleset: RulesetCreated,
-    duties: LandlockDuties,
+    landlock_handles: LandlockHandles,
     pub seccomp: LandlockSeccomp,
     pub not_enforced: Vec<String>,
     /// The run's own `/dev/shm`, if it has one.
@@ -79,7 +79,7 @@ impl PreparedLandlock {
         let mut covered = Vec::new();
         let mounted = match namespace {
             Ok(()) => {
-                let covers = Covers::find(&evaluator)?;
+                let covers = RestrictingMounts::find(&evaluator)?;
                 let stand_ins = &evaluator.sealed().survey.stand_ins;
                 covered = landlock_mounts::arrange(&granted.writable, &covers, stand_ins)?;
                 landlock_mounts::grant_stand_ins(&mut ruleset, stand_ins)?;
@@ -103,14 +103,14 @@ impl PreparedLandlock {
             not_enforced: gaps::list(abi, evaluator.sealed(), &granted, &ports, &mounted),
             shared_memory,
             covered,
-            duties: LandlockDuties { evaluator, temporary, child_domain: child_domain(abi)? },
+            landlock_handles: LandlockHandles { evaluator, temporary, child_domain: child_domain(abi)? },
         })
     }
 
     /// Applies the ruleset to this thread, and to every thread and process that it creates.
-    pub(crate) fn enter(self) -> Result<LandlockDuties> {
+    pub(crate) fn enter(self) -> Result<LandlockHandles> {
         match self.ruleset.restrict_self().context("cannot enter the Landlock domain")?.ruleset {
-            RulesetStatus::FullyEnforced => Ok(self.duties),
+            RulesetStatus::FullyEnforced => Ok(self.landlock_handles),
             _ => Err(Error::new("the kernel did not take the whole Landlock ruleset, so the run was not started")),
         }
     }

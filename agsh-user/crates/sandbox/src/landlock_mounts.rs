@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_ipc::setup::Setup;
-use agsh_landlock::covers::{Cover, Covers};
+use agsh_landlock::mounts::{MountRestriction, RestrictingMounts};
 use agsh_landlock::paths::SHARED_MEMORY;
 use agsh_policy::{Mounts, StandIn};
 use agsh_sys::mount::{attach, copy, restrict};
@@ -41,14 +41,18 @@ pub(crate) fn make_private(setup: &Setup) -> Result<Option<OwnedFd>> {
 }
 
 /// Makes everything but the `writable` paths read-only, and mounts `covers` and `stand_ins`.
-pub(crate) fn arrange(writable: &BTreeSet<PathBuf>, covers: &Covers, stand_ins: &[StandIn]) -> Result<Vec<Covered>> {
+pub(crate) fn arrange(
+    writable: &BTreeSet<PathBuf>,
+    covers: &RestrictingMounts,
+    stand_ins: &[StandIn],
+) -> Result<Vec<Covered>> {
     // Only the outermost writable paths get a mount, since a rename cannot cross from one mount to another.
     let is_outermost = |path: &&PathBuf| !path.ancestors().skip(1).any(|above| writable.contains(above));
     let roots: BTreeSet<&Path> = writable.iter().filter(is_outermost).map(PathBuf::as_path).collect();
     let is_writable = |path: &Path| path.ancestors().any(|above| roots.contains(above));
 
     let mut covers = with_aliases(covers)?;
-    covers.retain(|(cover, path)| *cover != Cover::ReadOnly || is_writable(path));
+    covers.retain(|(cover, path)| *cover != MountRestriction::ReadOnly || is_writable(path));
     // Renaming a directory above a covered path would free that path for a new file, so such directories are pinned.
     let ancestors = covers.iter().flat_map(|(_, path)| path.ancestors().skip(1));
     let pins: BTreeSet<&Path> = ancestors.filter(|path| is_writable(path) && !roots.contains(path)).collect();
@@ -67,19 +71,21 @@ pub(crate) fn arrange(writable: &BTreeSet<PathBuf>, covers: &Covers, stand_ins: 
     }
     let covered = stand_ins::cover(stand_ins::open(stand_ins)?)?;
     for path in shown {
-        mount_over(path, Cover::ReadOnly, &blanks)?;
+        mount_over(path, MountRestriction::ReadOnly, &blanks)?;
     }
     Ok(covered)
 }
 
-fn mount_over(path: &Path, cover: Cover, blanks: &Blanks) -> Result<()> {
+fn mount_over(path: &Path, cover: MountRestriction, blanks: &Blanks) -> Result<()> {
     let Some(target) = open(path)? else { return Ok(()) };
     let failure = format_args!("cannot mount over {} in the run", path.display());
     let (source, flags) = match cover {
-        Cover::NoExec => (&target, libc::MOUNT_ATTR_NOEXEC),
-        Cover::ReadOnly => (&target, libc::MOUNT_ATTR_RDONLY),
-        Cover::Hidden if target.metadata().context(failure)?.is_dir() => (&blanks.directory, libc::MOUNT_ATTR_RDONLY),
-        Cover::Hidden => (&blanks.file, libc::MOUNT_ATTR_RDONLY),
+        MountRestriction::NoExec => (&target, libc::MOUNT_ATTR_NOEXEC),
+        MountRestriction::ReadOnly => (&target, libc::MOUNT_ATTR_RDONLY),
+        MountRestriction::Hidden if target.metadata().context(failure)?.is_dir() => {
+            (&blanks.directory, libc::MOUNT_ATTR_RDONLY)
+        }
+        MountRestriction::Hidden => (&blanks.file, libc::MOUNT_ATTR_RDONLY),
     };
     let tree = copy(source).context(failure)?;
     restrict(&tree, flags).and_then(|()| attach(&tree, &target)).context(failure)
@@ -104,7 +110,7 @@ pub(crate) fn grant_stand_ins(ruleset: &mut RulesetCreated, stand_ins: &[StandIn
 
 /// Returns `covers`, repeated at every other path at which the host has mounted the same files. Landlock's rules apply
 /// to inodes, so they grant a file at those paths too.
-fn with_aliases(covers: &Covers) -> Result<BTreeSet<(Cover, PathBuf)>> {
+fn with_aliases(covers: &RestrictingMounts) -> Result<BTreeSet<(MountRestriction, PathBuf)>> {
     let mounts = Mounts::parse(&mounts::read_mountinfo()?).context("cannot read the run's mounts")?;
     let mut all = BTreeSet::new();
     for (cover, path) in covers.iter() {

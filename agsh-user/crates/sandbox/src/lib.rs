@@ -15,6 +15,6 @@ mod seccomp;
 mod stand_ins;
 pub mod zygote;
 
-pub use crate::git_filter::{CHECKOUT_FD, UNPACK};
-pub use crate::handles::{Covered, Gateway, LandlockDuties, WorkerHandles};
+pub use crate::git_filter::{CHECKOUT_FD, TAR_CREATE_FLAGS};
+pub use crate::handles::{Covered, Gateway, LandlockHandles, WorkerHandles};
 pub use crate::seccomp::Filters;

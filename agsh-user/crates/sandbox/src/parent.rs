@@ -29,7 +29,7 @@ impl Parent {
 
     /// Returns the ending to record, given the one that the worker `noticed`. When the parent ends, the child's pipes
     /// and its socket to the caller close, and the child may notice one of those first. It then counts as killed.
-    pub fn explain(&self, noticed: Ending) -> Ending {
+    pub fn final_ending(&self, noticed: Ending) -> Ending {
         if noticed.reason == Reason::ClientGone {
             for _ in 0..MAX_POLLS {
                 if self.is_ending() {

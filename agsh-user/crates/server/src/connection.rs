@@ -8,9 +8,9 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use agsh_api::http::{ACCEPT_PAUSE, bearer_token};
+use agsh_api::http::{ACCEPT_RETRY_DELAY, bearer_token};
 use agsh_broker::{
-    ControlApi, ControlError, Holder, OpenConnection, OpenConnections, Principal, Quota, RemotePeer, Share,
+    ControlApi, ControlError, Holder, OpenConnection, OpenConnections, Principal, Quota, QuotaPermit, RemotePeer,
 };
 use axum::http::{HeaderMap, header};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -57,12 +57,12 @@ impl Remote {
         if let Some(fingerprint) = self.certificate.get()
             && !headers.contains_key(header::AUTHORIZATION)
         {
-            return self.record_auth(control.certified(&self.peer, fingerprint).await);
+            return self.record_auth(control.authenticate_certificate(&self.peer, fingerprint).await);
         }
         let secret = bearer_token(headers).ok_or_else(|| {
             ControlError::Unauthenticated("send `authorization: Bearer TOKEN`; `agsh identity token` issues one".into())
         })?;
-        self.record_auth(control.bearer(&self.peer, secret).await)
+        self.record_auth(control.authenticate_token(&self.peer, secret).await)
     }
 }
 
@@ -73,12 +73,12 @@ pub(crate) struct Connection {
     stream: Box<dyn Stream>,
     pub caller: Caller,
     auth_deadline: Pin<Box<Sleep>>,
-    _share: Share,
+    _share: QuotaPermit,
     _idle_exit_guard: Option<OpenConnection>,
 }
 
 impl Connection {
-    pub(crate) fn new(stream: impl Stream + 'static, caller: Caller, share: Share) -> Self {
+    pub(crate) fn new(stream: impl Stream + 'static, caller: Caller, share: QuotaPermit) -> Self {
         Self {
             stream: Box::new(stream),
             caller,
@@ -110,7 +110,7 @@ pub(crate) fn local(
     tokio::spawn(async move {
         while let Ok(slot) = sender.reserve().await {
             let (accepted, guard) =
-                std::future::poll_fn(|cx| open_connections.admit(|| listener.poll_accept(cx))).await;
+                std::future::poll_fn(|cx| open_connections.accept_connection(|| listener.poll_accept(cx))).await;
             match accepted {
                 // Charge the quota to the peer's uid, because peers that are refused as principals use fds too.
                 Ok((stream, _)) => {
@@ -124,7 +124,7 @@ pub(crate) fn local(
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                 }
             }
         }

@@ -1,11 +1,10 @@
 //! Starts the servers of the human door, on the Unix socket and on each TCP listener.
 
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 
-use agsh_base::error::{Context as _, Result};
+use agsh_base::error::Result;
 use agsh_broker::ControlApi;
 use agsh_ipc::settings::{Network, Protocol};
-use agsh_sys::wire;
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
@@ -15,11 +14,9 @@ use crate::http::state::ListenerState;
 use crate::tcp::Listener;
 use crate::{grpc, http};
 
-/// Receives the TCP listeners from the enforcer. An unusable certificate fails here, before the services report that
-/// they are ready.
-pub(crate) fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> {
-    let (Network { addresses, tls }, sockets) =
-        wire::receive_with(enforcer).context("cannot receive the listeners from the enforcer")?;
+/// Takes over the TCP listeners that the enforcer has bound. An unusable certificate fails here, before the services
+/// report that they are ready.
+pub(crate) fn listeners(Network { addresses, tls }: Network, sockets: Vec<OwnedFd>) -> Result<Vec<Listener>> {
     let take_over = |((protocol, _), socket)| Listener::new(protocol, socket, tls.as_ref());
     addresses.into_iter().zip(sockets).map(take_over).collect()
 }
@@ -27,7 +24,7 @@ pub(crate) fn receive_listeners(enforcer: &UnixStream) -> Result<Vec<Listener>> 
 pub(crate) fn open(local: UnixListener, network: Vec<Listener>, control: &ControlApi) {
     let broker = control.clone();
     tokio::spawn(serve_grpc(
-        connection::local(local, control.visits(), move |peer| broker.person(peer)),
+        connection::local(local, control.open_connections(), move |peer| broker.local_principal(peer)),
         control.clone(),
     ));
     for listener in network {

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod confinement;
 mod connection;
 mod grpc;
 mod http;

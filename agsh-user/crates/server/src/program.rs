@@ -7,18 +7,18 @@ use agsh_api::tls;
 use agsh_audit::export;
 use agsh_base::home::Home;
 use agsh_base::output;
-use agsh_broker::broker;
+use agsh_ipc::batch::BrokerInit;
 use agsh_ipc::helper;
 use agsh_ipc::settings::{CHECK_ARGUMENT, Network, Settings};
 use agsh_settings::logging;
 use agsh_sys::{memory, wipe, wire};
 use agsh_verbs::jq;
-use anyhow::bail;
+use anyhow::{Context as _, bail};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use tracing::level_filters::LevelFilter;
 
-use crate::human;
+use crate::{confinement, human};
 
 pub fn main() -> ExitCode {
     output::exit_with(run())
@@ -30,23 +30,30 @@ fn run() -> anyhow::Result<()> {
     match std::env::args_os().nth(1) {
         None => serve(parent),
         Some(job) if job == CHECK_ARGUMENT => check(&parent),
-        Some(job) if job == jq::ARGUMENT => Ok(jq::serve(&parent)?),
+        Some(job) if job == jq::ARGUMENT => {
+            confinement::confine_jq()?;
+            Ok(jq::serve(&parent)?)
+        }
         Some(job) => bail!("agsh-broker has no job named {}", job.display()),
     }
 }
 
 fn serve(enforcer: UnixStream) -> anyhow::Result<()> {
     prctl::set_dumpable(false)?;
-    prctl::set_no_new_privs()?;
     prctl::set_name(c"agsh-broker")?;
     memory::share_heap();
     logging::start_logging(LevelFilter::INFO);
     // A limit on the size of files is then an error, as a full disk is.
     SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    let home = Home::from_env();
+    let (network, sockets) = wire::receive_with(&enforcer).context("cannot receive the listeners from the enforcer")?;
+    let (init, fds) = wire::receive_with::<BrokerInit>(&enforcer).context("cannot receive from the enforcer")?;
+    // Up to here the broker has one thread, and has read only what the enforcer sent.
+    confinement::confine_broker(&home, &init.settings)?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let served = runtime.block_on(async {
-        let network = human::receive_listeners(&enforcer)?;
-        broker::serve(Home::from_env(), enforcer, |local, control| human::open(local, network, &control)).await
+        let listeners = human::listeners(network, sockets)?;
+        agsh_broker::serve(home, enforcer, init, fds, |local, control| human::open(local, listeners, &control)).await
     });
     runtime.shutdown_background();
     Ok(served?)

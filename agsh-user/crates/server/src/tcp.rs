@@ -3,11 +3,11 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use agsh_api::http::ACCEPT_PAUSE;
+use agsh_api::http::ACCEPT_RETRY_DELAY;
 use agsh_api::tls::{self, GRPC};
 use agsh_base::error::{Context as _, Result};
 use agsh_base::hash::sha256;
-use agsh_broker::{ControlApi, Quota, Share};
+use agsh_broker::{ControlApi, Quota, QuotaPermit};
 use agsh_ipc::settings::{Protocol, Tls};
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpStream};
@@ -57,7 +57,7 @@ impl Listener {
                     Ok(None) => tracing::debug!("closed a connection over the limit"),
                     Err(error) => {
                         tracing::warn!("{error}");
-                        tokio::time::sleep(ACCEPT_PAUSE).await;
+                        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
                     }
                 }
             }
@@ -66,7 +66,7 @@ impl Listener {
     }
 
     /// Accepts one connection. Returns `None`, and closes it, if its peer is over the quota.
-    async fn accept(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, Share)>> {
+    async fn accept(&self, control: &ControlApi, quota: &Quota) -> Result<Option<(TcpStream, Caller, QuotaPermit)>> {
         let (stream, peer_address) = self.socket.accept().await.context("cannot accept a connection")?;
         let local_address = stream.local_addr().context("cannot name a connection")?;
         let control = control.clone();
@@ -80,7 +80,7 @@ async fn set_up_connection(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
     caller: Caller,
-    share: Share,
+    share: QuotaPermit,
     sender: mpsc::Sender<Connection>,
 ) {
     // These fail only if the connection is already closed.

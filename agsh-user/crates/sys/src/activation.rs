@@ -29,7 +29,7 @@ pub fn inherited() -> Vec<OwnedFd> {
 }
 
 /// Notifies systemd that the services have started. It does nothing if `NOTIFY_SOCKET` is not set.
-pub fn announce_ready() -> std::io::Result<()> {
+pub fn notify_ready() -> std::io::Result<()> {
     let Some(name) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
     let address = match name.as_bytes() {
         [b'@', name @ ..] => SocketAddr::from_abstract_name(name),

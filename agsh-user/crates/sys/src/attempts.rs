@@ -14,9 +14,9 @@ fn outcome(result: libc::c_long) -> nix::Result<()> {
 }
 
 /// Runs test calls in forked children. The process must have one thread, and must not start another while this exists.
-pub struct Children(());
+pub struct ProbeForker(());
 
-impl Children {
+impl ProbeForker {
     /// Fails if the process has more than one thread. This reads `/proc`, so call it before the process is confined.
     pub fn of_single_thread() -> std::io::Result<Self> {
         spawn::ensure_single_thread().map(Self)

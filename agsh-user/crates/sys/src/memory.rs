@@ -18,15 +18,3 @@ pub fn share_heap() {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
-
-/// Unmaps the program's code and constants. Each page comes back when it is next used, so the process no longer holds
-/// those that only its start needed, and the kernel takes them first when memory is short.
-pub fn release_code() {
-    unsafe extern "C" {
-        static __executable_start: u8;
-        static etext: u8;
-    }
-    let (start, end) = (&raw const __executable_start, &raw const etext);
-    // SAFETY: the linker puts only read-only parts of the file between the two, and those read the same again.
-    unsafe { libc::madvise(start.cast_mut().cast(), end.addr() - start.addr(), libc::MADV_DONTNEED) };
-}

@@ -50,7 +50,7 @@ impl ProcessId {
     }
 
     /// Returns this process and its descendants, each after its parent.
-    pub fn family(self) -> Vec<Self> {
+    pub fn with_descendants(self) -> Vec<Self> {
         let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let mut children = BTreeMap::<i32, Vec<Self>>::new();
         for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
@@ -147,7 +147,7 @@ pub fn cgroup_root() -> Option<PathBuf> {
 }
 
 /// Returns whether the cgroup with this id is that of a run, of any installation on this host.
-pub fn is_a_sandbox(id: u64) -> bool {
+pub fn is_sandbox_cgroup(id: u64) -> bool {
     let entries = |directory: PathBuf| std::fs::read_dir(directory).into_iter().flatten().flatten();
     let holds_runs = |top: &DirEntry| sandbox_name(&format!("/{}", top.file_name().display())).is_some();
     let parents = cgroup_root().into_iter().flat_map(entries).filter(holds_runs);

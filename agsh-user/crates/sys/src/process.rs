@@ -13,7 +13,7 @@ use crate::fd;
 /// The kernel's `PID_MAX_LIMIT`.
 pub const MAX_PID: i32 = 1 << 22;
 /// The `waitid` flags that match any kind of child that has exited, without blocking.
-pub const ANY_END: WaitPidFlag = WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::__WALL);
+pub const ANY_EXIT: WaitPidFlag = WaitPidFlag::WEXITED.union(WaitPidFlag::WNOHANG).union(WaitPidFlag::__WALL);
 
 /// A pidfd, which keeps referring to the same process even if its pid is reused. It is readable once the process exits.
 #[derive(Debug)]
@@ -71,7 +71,7 @@ pub fn exit_code(status: libc::c_int) -> Option<u8> {
 /// Returns whether this process has an unreaped child with this pid or in this process group. Until the child is
 /// reaped, the kernel cannot reuse either id, so a signal to it cannot reach an unrelated process.
 pub fn has_child(id: Id<'_>) -> bool {
-    waitid(id, ANY_END | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
+    waitid(id, ANY_EXIT | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
 }
 
 /// Empties the capability bounding set, so that no later `execve` can gain a capability.

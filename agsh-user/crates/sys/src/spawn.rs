@@ -73,11 +73,11 @@ const STEP_EXEC: u8 = 2;
 
 impl Spawn<'_> {
     pub fn start(&self) -> std::io::Result<Child> {
-        self.start_within(None)
+        self.start_in_domain(None)
     }
 
     /// Starts the program. If `domain` is given, the child restricts itself with that Landlock ruleset before the exec.
-    pub fn start_within(&self, domain: Option<BorrowedFd<'_>>) -> std::io::Result<Child> {
+    pub fn start_in_domain(&self, domain: Option<BorrowedFd<'_>>) -> std::io::Result<Child> {
         let pointers = |strings: &[CString]| -> Vec<_> {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };

@@ -33,7 +33,7 @@ struct Subreaper<'a> {
 /// signals.
 pub(super) fn prepare() -> nix::Result<()> {
     nix::unistd::setsid()?;
-    nix::sys::prctl::set_name(c"agsh-keeper")?;
+    nix::sys::prctl::set_name(c"agsh-subreaper")?;
     nix::sys::prctl::set_child_subreaper(true)
 }
 

@@ -36,13 +36,13 @@ pub fn list(processes: &mut Dir) -> Vec<Listed> {
 }
 
 /// Measures the descendants of a process that adopts its orphans, such as a subreaper.
-pub struct Family {
+pub struct DescendantMeter {
     root: i32,
     /// The processes that are known not to be descendants. They can never become one, so they are not read again.
     unrelated: HashSet<Listed>,
 }
 
-impl Family {
+impl DescendantMeter {
     pub fn of(root: i32) -> Self {
         Self { root, unrelated: HashSet::new() }
     }

@@ -10,7 +10,7 @@ impl Refusal {
     /// Adds the `request_capability` call to the message, if the run holds that verb and an approval could grant the
     /// right. Many clients show the model only the message.
     #[must_use]
-    pub(crate) fn advised(mut self, context: &Context) -> Self {
+    pub(crate) fn with_advice(mut self, context: &Context) -> Self {
         let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
         let arguments = &request["args"];
         if context.verbs().any(|verb| verb.spec.name == REQUEST_VERB)
@@ -29,9 +29,9 @@ impl Refusal {
 impl Failure {
     /// Adds advice to the message, if the failure is a refusal.
     #[must_use]
-    pub fn advised(self, context: &Context) -> Self {
+    pub fn with_advice(self, context: &Context) -> Self {
         match self {
-            Self::Denied(refusal) => refusal.advised(context).into(),
+            Self::Denied(refusal) => refusal.with_advice(context).into(),
             other => other,
         }
     }

@@ -10,7 +10,7 @@ use agsh_api::verb_spec::Object;
 use agsh_base::text;
 use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::{ParentRun, RunId};
-use agsh_jobs::details::{Follow, JobOutput, JobState};
+use agsh_jobs::details::{FollowRequest, JobOutput, JobState};
 use agsh_jobs::job::{self, Job, Reply};
 use agsh_policy::Source;
 use schemars::JsonSchema;
@@ -67,7 +67,7 @@ impl SpawnAgent {
             return Err("give argv, and a role or a manifest; a child is granted nothing by default".into());
         }
         let manifest = match &self.manifest {
-            Some(manifest) => Some(Source::of_json(manifest).map_err(|error| error.to_string())?.into_parts()),
+            Some(manifest) => Some(Source::from_json(manifest).map_err(|error| error.to_string())?.into_parts()),
             None => None,
         };
         let workspace = if self.workspace.is_empty() {
@@ -139,8 +139,14 @@ impl Drop for KillOnDrop {
 
 async fn read_output(call: &Call, job_id: &str, offset: usize, timeout: Duration) -> Result<JobOutput, Failure> {
     let max_bytes = page_bytes(call);
-    let follow =
-        Follow { job_id: job_id.into(), offset, max_bytes, wait_millis: millis(timeout), until: None, progress: false };
+    let follow = FollowRequest {
+        job_id: job_id.into(),
+        offset,
+        max_bytes,
+        wait_millis: millis(timeout),
+        until: None,
+        progress: false,
+    };
     Ok(call.run_job(&Job::Follow(follow)).await?.value)
 }
 
@@ -164,14 +170,17 @@ impl Verb for SpawnAgent {
         let target = self.target(call);
         let job_id = self.start_caller(call).await?;
         let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
-        let started =
-            call.services.authority.born(ParentRun { run: call.record.id, call_id: call.id, is_engine: false });
+        let started = call.services.authority.wait_for_child(ParentRun {
+            run: call.record.id,
+            call_id: call.id,
+            is_engine: false,
+        });
         let child = tokio::select! {
             biased;
             child = started => child.ok_or_else(|| Failure::Error("the run has ended".into()))?,
             ended = read_output(call, &job_id, 0, call.time_left()) => {
                 let why = text::clip(ended?.output.trim().trim_start_matches("agsh: "));
-                return Err(Refusal::above_parent("spawn", &text::clip(&target), &why).into());
+                return Err(Refusal::exceeds_parent("spawn", &text::clip(&target), &why).into());
             }
         };
         caller.job_id = None;

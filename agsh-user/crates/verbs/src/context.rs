@@ -169,7 +169,7 @@ impl Context {
 
     /// Returns one job's denials, and the run-wide observations since that job started.
     pub(crate) async fn observed(&self, job_origin: JobOrigin) -> Vec<Observation> {
-        if !self.services.witness.flush_events_of(self.record.id).await {
+        if !self.services.event_sync.flush_events_of(self.record.id).await {
             let late = "agsh did not get the kernel's reports in time, so `denials` may lack some";
             self.observe(job_origin.since, Observation::LimitHit(late.into()));
         }
@@ -189,12 +189,12 @@ impl Context {
 pub struct Progress(pub Option<watch::Sender<String>>);
 
 /// Lets a call, such as a pipeline, make further calls through the broker's normal call path.
-pub trait Steps: Send + Sync {
+pub trait StepRunner: Send + Sync {
     /// Authorizes, charges, logs and executes a call, and returns its complete result. Dropping the future cancels it.
     fn step(&self, verb: &str, arguments: Object) -> BoxFuture<'static, Result<Object, Failure>>;
 
     /// Like [`Self::step`], but without authorization, for a step that only transforms data.
-    fn reshape(
+    fn transform(
         &self,
         name: &'static str,
         arguments: Object,
@@ -211,7 +211,7 @@ pub struct Call {
     pub result_limit: ResultLimit,
     pub deadline: Instant,
     pub progress: Progress,
-    pub steps: Box<dyn Steps>,
+    pub steps: Box<dyn StepRunner>,
 }
 
 impl Deref for Call {
@@ -253,7 +253,7 @@ impl Call {
 pub struct Prepared {
     pub target: String,
     pub timeout: Option<Duration>,
-    pub winds_up: bool,
+    pub handles_deadline: bool,
     pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
 }
 
@@ -267,7 +267,7 @@ pub struct Entry {
     pub logged: &'static [&'static str],
     pub list: Option<&'static str>,
     pub item: &'static str,
-    pub at_the_limit: bool,
+    pub allowed_at_limit: bool,
     pub restore: Option<fn(&Context, &str, &Value)>,
     pub setting: Option<SessionChange>,
     pub(crate) parse: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,

@@ -149,5 +149,5 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
             Ok(Answer { fields, list: Some("results"), ..Answer::default() })
         })
     };
-    Ok(Prepared { target: handle.into(), timeout: Some(TIMEOUT), winds_up: false, work: Box::new(work) })
+    Ok(Prepared { target: handle.into(), timeout: Some(TIMEOUT), handles_deadline: false, work: Box::new(work) })
 }

@@ -118,7 +118,7 @@ fn last_calls(
     let kinds = vec!["call_started".into(), "call_ended".into()];
     let mut calls = Vec::new();
     let mut ends = HashMap::new();
-    log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
+    log.visit_newest_first(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         match event.kind {
             Some(Kind::CallEnded(ended)) if is_selected(ended.call_id, ended.parent_call_id) => {
                 ends.insert(ended.call_id, ended);

@@ -143,7 +143,7 @@ impl Verb for HttpRequest {
 
     async fn call(self, call: &Call) -> Result<Reply, Failure> {
         let fetch = self.check().map_err(Failure::Error)?;
-        let requested_url = fetch.target.in_full();
+        let requested_url = fetch.target.with_query();
         let Fetched { status, target, headers: given, body, truncated, scrubbed } =
             call.services.run_egress.fetch(fetch).await.map_err(|fault| failure("request", fault))?;
         // A later step could use the altered body and drop the `scrubbed` count, which would hide the change.
@@ -166,7 +166,7 @@ impl Verb for HttpRequest {
             None if is_latin1 => Some(body.iter().copied().map(char::from).collect()),
             None => None,
         };
-        let final_url = target.in_full();
+        let final_url = target.with_query();
         Ok(Reply {
             status: status.as_u16(),
             url: if final_url == requested_url { String::new() } else { final_url },
@@ -290,7 +290,7 @@ impl Verb for GetSecret {
                 "no rule of [[net.http]] names it. This run's secrets are: {}.",
                 Vec::from_iter(held).join(", ")
             );
-            return Err(Refusal::fixed("http", "get_secret", name, NO_RULE, &why).into());
+            return Err(Refusal::ungrantable("http", "get_secret", name, NO_RULE, &why).into());
         }
         let vault = call.services.run_egress.vault().map_err(|error| Failure::Error(error.to_string()))?;
         let unset = || {

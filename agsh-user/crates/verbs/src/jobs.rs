@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agsh_jobs::details::{Follow, JobOutput, JobState, Program};
+use agsh_jobs::details::{FollowRequest, JobOutput, JobState, Program};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -145,7 +145,8 @@ impl Verb for GetJob {
         }
         let wait_millis = millis(call.wait_budget(Duration::from_secs(wait_seconds.into())));
         let max_bytes = page_bytes(call);
-        let follow = Follow { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
+        let follow =
+            FollowRequest { job_id, offset, max_bytes, wait_millis, until, progress: call.progress.0.is_some() };
         let JobOutput { state, output, next_offset, more, lost } = call.run_job(&Job::Follow(follow)).await?.value;
         let status = Status::from(&state);
         let job_origin = JobOrigin { origin: state.origin, since: state.since };

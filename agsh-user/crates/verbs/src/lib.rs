@@ -34,7 +34,7 @@ mod worker;
 
 pub use crate::answer::Answer;
 pub use crate::child_table::Children;
-pub use crate::context::{Call, Context, Prepared, Progress, Steps};
+pub use crate::context::{Call, Context, Prepared, Progress, StepRunner};
 pub use crate::failure::Failure;
 pub use crate::observation::{ANY_ORIGIN, Observation};
 pub use crate::pipeline::jq;

@@ -46,7 +46,7 @@ impl Verb for SendMessage {
 
     async fn call(self, call: &Call) -> Result<Sent, Failure> {
         let target = text::clip(&self.target(call));
-        let refuse = |rule, why: &str| Refusal::fixed("message", "sending", target.clone(), rule, why);
+        let refuse = |rule, why: &str| Refusal::ungrantable("message", "sending", target.clone(), rule, why);
         let evaluator = call.evaluator();
         let listed = &evaluator.sealed().messages_send;
         if !listed.contains(&self.to) {
@@ -54,7 +54,8 @@ impl Verb for SendMessage {
             let suggestion = Some(format!("messages.send = [{}]", serde_json::json!(text::clip(&self.to))));
             return Err(Refusal { suggestion, ..refuse(NO_RULE, &why) }.into());
         }
-        match call.services.post.send(call.record.id, &self.to, &self.run_id.unwrap_or_default(), &self.text).await? {
+        match call.services.mailbox.send(call.record.id, &self.to, &self.run_id.unwrap_or_default(), &self.text).await?
+        {
             Ok(receipt) => Ok(Sent { id: receipt.id }),
             Err(why) => Err(refuse("the receiver has not consented", &why).into()),
         }
@@ -105,7 +106,7 @@ impl Verb for ReadMessages {
 
     async fn call(self, call: &Call) -> Result<Received, Failure> {
         let (messages, unread) =
-            call.services.post.take(call.record.id, self.again, call.wait_budget(self.wait())).await?;
+            call.services.mailbox.take(call.record.id, self.again, call.wait_budget(self.wait())).await?;
         let shape = |InboxMessage { receipt, text }| {
             let Receipt { from_user, from_run_id, sent_unix_nano, .. } = receipt.unwrap_or_default();
             let run_id = if from_run_id.is_empty() { None } else { Some(from_run_id) };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agsh_jobs::details::{Exec, Finished};
+use agsh_jobs::details::{Exec, ExecResult};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -80,7 +80,7 @@ impl Verb for ExecCommand {
             progress: call.progress.0.is_some(),
         });
         let outcome = call.run_job(&job).await?;
-        let Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
+        let ExecResult { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
         let out_of_time = match call.evaluator().sealed().limits.call_timeout_secs {
             Some(quota) if timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota) => {
                 Some(format!("the call hit limits.call_timeout ({quota} s); start_job is not bound by it"))

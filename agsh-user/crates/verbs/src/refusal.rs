@@ -26,7 +26,7 @@ pub struct Refusal {
     /// The pipeline step that was refused, counting from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub step: Option<usize>,
-    /// `message` without its advice. `advised` takes it to build a message with different advice.
+    /// `message` without its advice. `with_advice` takes it to build a message with different advice.
     #[serde(skip)]
     pub finding: Option<String>,
 }
@@ -49,7 +49,7 @@ impl Refusal {
     }
 
     /// Creates a refusal that no manifest line would lift. `why` tells the agent what to do instead.
-    pub fn fixed(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
+    pub fn ungrantable(operation: &str, action: &str, target: String, rule: &str, why: &str) -> Self {
         let message = format!("agsh denied {} of {target}: {why}", action.replace('_', " "));
         Self {
             operation: operation.into(),
@@ -66,8 +66,8 @@ impl Refusal {
 
     /// Creates the refusal of a child, or of a grant to a child, that exceeds its parent's rights. `why` is a sentence,
     /// with or without its full stop.
-    pub fn above_parent(action: &str, target: &str, why: &str) -> Self {
-        Self::fixed(
+    pub fn exceeds_parent(action: &str, target: &str, why: &str) -> Self {
+        Self::ungrantable(
             "spawn",
             action,
             target.into(),
@@ -81,7 +81,7 @@ impl Refusal {
     pub(crate) fn verb_not_held(verb: &str, exists: bool, held: &[String]) -> Self {
         let cause = if exists { "the run's manifest does not give it" } else { "there is no such verb" };
         let why = format!("{cause}. This run's verbs are: {}.", held.join(", "));
-        let mut refusal = Self::fixed("call", "call", verb.into(), NO_RULE, &why);
+        let mut refusal = Self::ungrantable("call", "call", verb.into(), NO_RULE, &why);
         refusal.finding = Some(refusal.message.clone());
         if exists {
             refusal.suggestion = Some(format!("verbs = [\"{verb}\"]"));

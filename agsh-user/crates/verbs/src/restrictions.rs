@@ -39,7 +39,7 @@ impl Restrictions {
         for observation in context.observed(job_origin).await {
             match observation {
                 Observation::Denied { recoverable: true, .. } if exit_code.unwrap_or(0) == 0 => {}
-                Observation::Denied { refusal, .. } => restrictions.add(refusal.advised(context)),
+                Observation::Denied { refusal, .. } => restrictions.add(refusal.with_advice(context)),
                 Observation::DenialsLost(count) => restrictions.more_denials += count,
                 Observation::LimitHit(message) if restrictions.limits_hit.contains(&message) => {}
                 Observation::LimitHit(message) => restrictions.limits_hit.push(message),

@@ -22,12 +22,12 @@ pub trait EventSync: Send + Sync {
 
 /// The broker's services that one run's verbs use.
 pub struct Services {
-    pub witness: Arc<dyn EventSync>,
+    pub event_sync: Arc<dyn EventSync>,
     pub log: Log,
     pub run_egress: Arc<RunEgress>,
     pub authority: Arc<dyn Authority>,
     pub children: Children,
-    pub post: Arc<dyn Mailbox>,
+    pub mailbox: Arc<dyn Mailbox>,
 }
 
 /// The broker's operations on capability requests and child runs.
@@ -49,7 +49,7 @@ pub trait Authority: Send + Sync {
     ) -> Result<CapabilityRequest, Failure>;
     /// Waits until the start of the child that the given call spawns is in the log, and returns its id. Returns `None`
     /// if the parent has ended.
-    async fn born(&self, lineage: ParentRun) -> Option<RunId>;
+    async fn wait_for_child(&self, lineage: ParentRun) -> Option<RunId>;
     async fn denials(&self, run: RunId) -> Vec<Denial>;
 }
 

@@ -123,7 +123,7 @@ pub(crate) fn entry<V: Verb>() -> Entry {
         logged: V::LOGGED,
         list: V::LIST,
         item: V::ITEM,
-        at_the_limit: V::ALLOWED_AT_LIMIT,
+        allowed_at_limit: V::ALLOWED_AT_LIMIT,
         restore: if V::RESTORES.is_some() { Some(V::restore) } else { None },
         setting: V::RESTORES,
         parse: prepare::<V>,
@@ -143,5 +143,5 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
             Ok(Answer { hints: V::suggest(&output, &call.handle()), fields: object(output), list: V::LIST, media })
         })
     };
-    Ok(Prepared { target, timeout, winds_up: V::HANDLES_DEADLINE, work: Box::new(work) })
+    Ok(Prepared { target, timeout, handles_deadline: V::HANDLES_DEADLINE, work: Box::new(work) })
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use agsh_base::sync::lock;
 use agsh_base::text;
-use agsh_jobs::details::{Follow, JobOutput, JobState, Program};
+use agsh_jobs::details::{FollowRequest, JobOutput, JobState, Program};
 use agsh_jobs::job::{Done, Failure, MAX_RUNNING_JOBS};
 use agsh_sys::clock;
 use aho_corasick::AhoCorasick;
@@ -140,7 +140,7 @@ impl Background {
 
     /// Waits until the job ends or writes the text in `request.until`, and returns a page of its output. A timeout or a
     /// cancellation also ends the wait.
-    pub(crate) fn follow(&self, limiter: &JobLimiter<'_>, request: &Follow) -> Result<JobOutput, Failure> {
+    pub(crate) fn follow(&self, limiter: &JobLimiter<'_>, request: &FollowRequest) -> Result<JobOutput, Failure> {
         let job = self.find(&request.job_id)?;
         let until = match &request.until {
             Some(text) => Some(AhoCorasick::new([text]).map_err(process_tree::failure)?),

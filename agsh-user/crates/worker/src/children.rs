@@ -13,7 +13,7 @@ use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_ipc::run::RunId;
-use agsh_sandbox::LandlockDuties;
+use agsh_sandbox::LandlockHandles;
 use agsh_sys::process::{exit_code, reap_any};
 use agsh_sys::spawn::{NotStarted, Place, Spawn};
 use nix::dir::Dir;
@@ -78,11 +78,11 @@ impl Children {
         run: RunId,
         env: &[(OsString, OsString)],
         processes: Dir,
-        duties: Option<LandlockDuties>,
+        landlock_handles: Option<LandlockHandles>,
     ) -> Self {
         let environment = Environment::new(env.iter().cloned().chain([(RUN_VARIABLE.into(), run.to_string().into())]));
-        let (path_check, domain, cleanup_directory) = match duties {
-            Some(LandlockDuties { evaluator, temporary, child_domain }) => {
+        let (path_check, domain, cleanup_directory) = match landlock_handles {
+            Some(LandlockHandles { evaluator, temporary, child_domain }) => {
                 (PathCheck::new(evaluator, temporary.clone()), child_domain, Some(temporary))
             }
             None => (PathCheck::default(), None, None),
@@ -157,8 +157,9 @@ impl Children {
             place: command.place,
         };
         let fork_lock = lock(&self.fork_lock);
-        let child =
-            spawn.start_within(self.domain.as_ref().map(AsFd::as_fd)).map_err(|error| failure(EXIT_FAILED, &error))?;
+        let child = spawn
+            .start_in_domain(self.domain.as_ref().map(AsFd::as_fd))
+            .map_err(|error| failure(EXIT_FAILED, &error))?;
         let pid = child.pid;
         drop(fork_lock);
         child.started().map(|()| pid).map_err(|reason| match reason {

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use agsh_base::sync::lock;
-use agsh_sys::process::{ANY_END, MAX_PID, has_child};
+use agsh_sys::process::{ANY_EXIT, MAX_PID, has_child};
 use agsh_sys::usage;
 use nix::dir::Dir;
 use nix::sys::signal::{Signal, kill, killpg};
@@ -50,7 +50,7 @@ fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
         }
         count += 1;
         let _ = kill(child, Signal::SIGKILL);
-        if waitid(Id::Pid(child), ANY_END | WaitPidFlag::WNOWAIT) == Ok(WaitStatus::StillAlive) {
+        if waitid(Id::Pid(child), ANY_EXIT | WaitPidFlag::WNOWAIT) == Ok(WaitStatus::StillAlive) {
             continue;
         }
         // Killing the process group catches a chain of processes that forks faster than /proc can be read. The unreaped
@@ -61,7 +61,7 @@ fn kill_children(candidates: impl Iterator<Item = i32>) -> usize {
         {
             let _ = killpg(group, Signal::SIGKILL);
         }
-        let _ = waitid(Id::Pid(child), ANY_END);
+        let _ = waitid(Id::Pid(child), ANY_EXIT);
     }
     count
 }

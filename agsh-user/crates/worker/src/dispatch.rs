@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::text::to_path;
-use agsh_jobs::details::Follow;
+use agsh_jobs::details::FollowRequest;
 use agsh_jobs::job::{Done, Failure, Job, Reply};
 use agsh_sys::wire;
 use nix::unistd::gettid;
@@ -56,7 +56,9 @@ fn serve_without_a_thread(
     wire::send(broker, &Reply::<()>::Closing)?;
     match job {
         Job::List => run_job(worker, background, broker, job),
-        Job::Follow(request) => run_job(worker, background, broker, Job::Follow(Follow { wait_millis: 0, ..request })),
+        Job::Follow(request) => {
+            run_job(worker, background, broker, Job::Follow(FollowRequest { wait_millis: 0, ..request }))
+        }
         Job::Kill { job_id, .. } => run_job(worker, background, broker, Job::Kill { job_id, grace_millis: 0 }),
         _ => send_result::<()>(
             broker,

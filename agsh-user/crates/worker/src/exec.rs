@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write as _};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use agsh_jobs::details::{Exec, Finished};
+use agsh_jobs::details::{Exec, ExecResult};
 use agsh_jobs::job::Done;
 use agsh_sys::clock;
 use nix::sys::signal::Signal;
@@ -24,7 +24,7 @@ pub(crate) fn run(
     background: &Background,
     limiter: &JobLimiter<'_>,
     job: &Exec,
-) -> Done<Finished> {
+) -> Done<ExecResult> {
     let mut origin = 0;
     let since = clock::since_boot();
     let result = ProcessTree::start(worker, &job.program, false, &mut origin).map(|mut tree| {
@@ -44,7 +44,7 @@ pub(crate) fn run(
 
 /// Feeds the command's stdin and collects its output until it exits. Kills all its processes on a timeout, a
 /// cancellation or an exceeded limit.
-fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree, job: &Exec) -> Finished {
+fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree, job: &Exec) -> ExecResult {
     let deadline = Instant::now().checked_add(Duration::from_millis(job.timeout_millis));
     let mut outputs = [Output::new(job.max_output_bytes), Output::new(job.max_output_bytes)];
     let mut input = job.stdin.as_bytes();
@@ -74,7 +74,7 @@ fn run_to_end(worker: &Worker, limiter: &JobLimiter<'_>, tree: &mut ProcessTree,
     let truncated = outputs.iter().any(Output::is_truncated);
     let [stdout, stderr] = outputs.map(Output::into_text);
     let exit_code = tree.exit_code.unwrap_or(u8::MAX.into());
-    Finished { exit_code, stdout, stderr, truncated, timed_out, limit_hit: tree.limit_hit.clone(), job_id: None }
+    ExecResult { exit_code, stdout, stderr, truncated, timed_out, limit_hit: tree.limit_hit.clone(), job_id: None }
 }
 
 /// Writes as much of `input` as the pipe accepts. Closes the pipe after the last byte, or on an error.

@@ -14,7 +14,7 @@ use agsh_jobs::details::Program;
 use agsh_jobs::job::Failure;
 use agsh_sys::spawn::Place;
 use agsh_sys::subreaper::Exit;
-use agsh_sys::usage::{self, Family};
+use agsh_sys::usage::{self, DescendantMeter};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
 use nix::sys::signal::Signal;
@@ -49,7 +49,7 @@ pub(crate) struct ProcessTree {
     /// If the tree was killed for exceeding a limit, the message that says which.
     pub limit_hit: Option<String>,
     /// The usage meter and the time of the next sample. `None` if no limit needs to be watched.
-    meter: Option<(Family, Instant)>,
+    meter: Option<(DescendantMeter, Instant)>,
 }
 
 /// The socket to a tree's subreaper. The subreaper kills the tree when the last clone of this is dropped.
@@ -119,7 +119,7 @@ impl ProcessTree {
             exit_code: None,
             is_gone: false,
             limit_hit: None,
-            meter: is_metered.then(|| (Family::of(subreaper.as_raw()), Instant::now())),
+            meter: is_metered.then(|| (DescendantMeter::of(subreaper.as_raw()), Instant::now())),
         })
     }
 

@@ -38,7 +38,7 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     let root = handles.unmounted_root.take();
     let covered = std::mem::take(&mut handles.covered);
     let notify_server = handles
-        .stopped_calls
+        .seccomp_listener
         .take()
         .map(|listener| NotifyServer::new(listener, Arc::clone(&handles.rules), root, covered));
     let supervisor = std::thread::Builder::new().spawn(move || {
@@ -78,7 +78,7 @@ fn run_supervisor(mut run: WorkerHandles) -> ! {
             let _writes = CloseOnDrop(&worker.steps);
             record_outcome(&run, supervise(&run, &background, started))
         }
-        Ok(None) => record_outcome(&run, Ok(Ending::NEVER_BEGUN)),
+        Ok(None) => record_outcome(&run, Ok(Ending::NEVER_STARTED)),
         Err(error) => record_outcome(&run, Err(error)),
     };
     let _ = wire::send(&run.control, &ToCaller::Ended(ending));
@@ -92,7 +92,7 @@ fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
         Ending { reason: Reason::Failed, exit_code: Some(EXIT_FAILED.into()) }
     });
     if let Some(parent) = &run.parent {
-        ending = parent.explain(ending);
+        ending = parent.final_ending(ending);
     }
     record_ending(&run.ending, ending);
     ending
@@ -125,7 +125,7 @@ fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     git_env::add_to(&mut start.env, &run.rules);
     let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
     let worker = Arc::new(Worker {
-        children: Children::new(run.run, &start.env, processes, run.duties.take()),
+        children: Children::new(run.run, &start.env, processes, run.landlock_handles.take()),
         steps,
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
@@ -147,7 +147,7 @@ fn supervise(
 
     loop {
         // A run with no gateway or no parent polls another of its fds a second time in that slot.
-        let gateway_listener = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.desk);
+        let gateway_listener = run.gateway.as_ref().map_or(&run.listener, |gateway| &gateway.listener);
         let parent = run.parent.as_ref().map_or(run.control.as_fd(), |parent| parent.worker.as_fd());
         let mut fds = [signals.as_fd(), run.control.as_fd(), run.listener.as_fd(), gateway_listener.as_fd(), parent]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -182,7 +182,7 @@ fn supervise(
             }
         }
         if gateway_requested && let Some(gateway) = &run.gateway {
-            gateway.lend();
+            gateway.send_sockets();
         }
         if broker_connected && let Ok((broker, _)) = run.listener.accept() {
             dispatch::serve(&worker, background, broker);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agsh_api::pem::{certificates, cryptography, private_key};
+use agsh_api::pem::{certificates, crypto_provider, private_key};
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::text;
 use agsh_ipc::settings::{Collector, Tls};
@@ -123,7 +123,7 @@ fn connector(collector: &Collector) -> Result<TlsConnector> {
         Some(pem) => certificates(pem, "ca_file")?,
         None => rustls_native_certs::load_native_certs().certs,
     });
-    let config = ClientConfig::builder_with_provider(cryptography()).with_safe_default_protocol_versions();
+    let config = ClientConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
     let config = config.context("cannot set up TLS")?.with_root_certificates(roots);
     let mut config = match &collector.identity {
         None => config.with_no_client_auth(),

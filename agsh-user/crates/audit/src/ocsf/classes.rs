@@ -295,7 +295,8 @@ fn token(activity: Activity, change: &proto::TokenChange) -> Mapped {
 
 fn account(activity: Activity, change: &proto::IdentityChange) -> Mapped {
     let proto::Identity { user, name, kind, .. } = change.identity.clone().unwrap_or_default();
-    let account = json!({ "name": name_or_unknown(&render::holder(&user, &name)), "type_id": OTHER, "type": kind });
+    let account =
+        json!({ "name": name_or_unknown(&render::qualified_name(&user, &name)), "type_id": OTHER, "type": kind });
     Mapped::new(ACCOUNT, activity, json!({ "user": account, "actor": acting_user(&change.by) }))
 }
 

@@ -8,14 +8,14 @@ use agsh_ipc::unattended::{CHAT_LABEL, LauncherCommand};
 
 use crate::control::{ControlApi, run_to_completion};
 use crate::error::ControlError;
-use crate::fairness::Share;
+use crate::fairness::QuotaPermit;
 use crate::principal::{Principal, Scope};
 use crate::stored_launches::UnattendedLauncher;
 
 /// The run that serves one turn of a chat. Dropping this ends the run.
 pub struct ChatSession {
-    pub deputy: UnattendedLauncher,
-    _share: Share,
+    pub launcher: UnattendedLauncher,
+    _share: QuotaPermit,
 }
 
 impl ControlApi {
@@ -36,12 +36,12 @@ impl ControlApi {
     }
 
     pub fn chat_terms(&self, principal: &Principal, user: &str) -> Result<Terms, ControlError> {
-        principal.needs(Scope::Chat)?;
+        principal.require_scope(Scope::Chat)?;
         Ok(self.0.chats.load(principal.target_uid(user)?)?.1)
     }
 
     pub async fn remove_chat(&self, principal: &Principal, user: &str) -> Result<Terms, ControlError> {
-        principal.needs(Scope::TriggersWrite)?;
+        principal.require_scope(Scope::TriggersWrite)?;
         let broker = Arc::clone(&self.0);
         let uid = principal.target_uid(user)?;
         let by = principal.name.clone();
@@ -50,21 +50,21 @@ impl ControlApi {
 
     /// Starts the run for one turn, with `opening` on its standard input. Its events carry the principal's name as a
     /// label.
-    pub async fn talk(&self, principal: &Principal, opening: String) -> Result<ChatSession, ControlError> {
-        principal.needs(Scope::Chat)?;
+    pub async fn start_chat(&self, principal: &Principal, opening: String) -> Result<ChatSession, ControlError> {
+        principal.require_scope(Scope::Chat)?;
         let (launch_id, _) = self.0.chats.load(principal.uid)?;
         let share = self.0.chats.reserve(principal.uid)?;
         let command = LauncherCommand::Run {
             labels: [(CHAT_LABEL.into(), principal.name.clone())].into(),
             input: opening,
-            converses: true,
+            is_interactive: true,
         };
         let launcher = self.0.chats.launches.start(principal.uid, launch_id, &command).await?;
-        Ok(ChatSession { deputy: launcher, _share: share })
+        Ok(ChatSession { launcher, _share: share })
     }
 
     /// Returns the broker's own record of a run's request for rights. What the run says about it cannot be trusted.
-    pub fn request_of(&self, run: RunId, id: &str) -> Option<CapabilityRequest> {
+    pub fn request_of_run(&self, run: RunId, id: &str) -> Option<CapabilityRequest> {
         self.0.runs.get(run)?.request(id)
     }
 }

@@ -16,7 +16,7 @@ use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
 use crate::error::ControlError;
-use crate::fairness::{Holder, Quota, Share};
+use crate::fairness::{Holder, Quota, QuotaPermit};
 use crate::identities::service::Identities;
 use crate::log_entry::user_event;
 use crate::principal::Principal;
@@ -118,7 +118,7 @@ impl Chats {
     }
 
     /// Counts one more open chat of `uid`, until the result is dropped.
-    pub(crate) fn reserve(&self, uid: u32) -> Result<Share, ControlError> {
+    pub(crate) fn reserve(&self, uid: u32) -> Result<QuotaPermit, ControlError> {
         self.open.take(Holder::User(uid)).ok_or_else(|| {
             ControlError::Exhausted(format!(
                 "a user may have {MAX_CHATS_PER_USER} chats under way, and the host {MAX_CHATS}"

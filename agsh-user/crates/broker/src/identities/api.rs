@@ -75,19 +75,23 @@ impl ControlApi {
     }
 
     /// Authenticates a TCP client by the bearer token `secret`.
-    pub async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
-        self.0.identities.bearer(remote_peer, secret).await
+    pub async fn authenticate_token(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
+        self.0.identities.authenticate_token(remote_peer, secret).await
     }
 
     /// Authenticates a TCP client that has proved, in the TLS handshake, that it holds the certificate with
     /// `fingerprint`.
-    pub async fn certified(&self, remote_peer: &RemotePeer, fingerprint: &[u8]) -> Result<Principal, ControlError> {
-        self.0.identities.certified(remote_peer, fingerprint).await
+    pub async fn authenticate_certificate(
+        &self,
+        remote_peer: &RemotePeer,
+        fingerprint: &[u8],
+    ) -> Result<Principal, ControlError> {
+        self.0.identities.authenticate_certificate(remote_peer, fingerprint).await
     }
 
     /// Completes, with the reason, once the principal's token or login has ended or their groups have changed.
-    pub async fn lapsed(&self, principal: &Principal) -> ControlError {
-        self.0.identities.lapsed(principal).await
+    pub async fn wait_until_rights_end(&self, principal: &Principal) -> ControlError {
+        self.0.identities.wait_until_rights_end(principal).await
     }
 
     /// Exchanges the token `secret` for a login to the board.
@@ -96,8 +100,12 @@ impl ControlApi {
     }
 
     /// Authenticates a browser by its login.
-    pub async fn logged_in(&self, remote_peer: &RemotePeer, session: &Session) -> Result<Principal, ControlError> {
-        self.0.identities.logged_in(remote_peer, session).await
+    pub async fn authenticate_login(
+        &self,
+        remote_peer: &RemotePeer,
+        session: &Session,
+    ) -> Result<Principal, ControlError> {
+        self.0.identities.authenticate_login(remote_peer, session).await
     }
 
     /// Ends the login that the principal was authenticated with, if there is one.

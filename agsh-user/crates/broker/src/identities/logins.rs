@@ -30,7 +30,7 @@ fn event(kind: fn(Login) -> Kind, principal: &Principal, token_info: &TokenInfo,
 
 impl Identities {
     pub(crate) async fn log_in(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Session, ControlError> {
-        let principal = self.bearer(remote_peer, secret).await?;
+        let principal = self.authenticate_token(remote_peer, secret).await?;
         let token_info = principal.token.as_ref().ok_or_else(no_login)?;
         if !self.logins.try_acquire(token_info.id.clone(), Instant::now()) {
             return Err(ControlError::Exhausted(format!("a token may log in {LOGINS_PER_MINUTE} times a minute")));
@@ -45,7 +45,7 @@ impl Identities {
         Ok(session)
     }
 
-    pub(crate) async fn logged_in(
+    pub(crate) async fn authenticate_login(
         &self,
         remote_peer: &RemotePeer,
         session: &Session,

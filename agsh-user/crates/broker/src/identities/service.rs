@@ -81,7 +81,7 @@ impl Identities {
     /// Creates the two identities that every user starts with, `owner` and `chat`.
     pub(crate) async fn genesis(&self, principal: &Principal, uid: u32) -> Result<Vec<Identity>, ControlError> {
         let owner = new_identity(uid, OWNER, Some((Tier::Owner, agent::FULL_AUTONOMY)), &principal.name)?;
-        let chat = new_identity(uid, CHAT, Some((Tier::Member, 1)), &render::holder(&owner.user, OWNER))?;
+        let chat = new_identity(uid, CHAT, Some((Tier::Member, 1)), &render::qualified_name(&owner.user, OWNER))?;
         let made = vec![owner, chat];
         self.create(uid, &made).await?;
         Ok(made)

@@ -20,9 +20,9 @@ const ENDED_TOKENS_KEPT: u32 = 256;
 /// A login beyond this number evicts the token's oldest one.
 const LOGINS_PER_TOKEN: u32 = 32;
 
-/// `is_careful` is set because a revocation must survive a power cut.
+/// `sync_and_wipe` is set because a revocation must survive a power cut.
 const LAYOUT: Layout =
-    Layout { what: "store of identities", tag: *b"agid", format: 1, schema: SCHEMA, is_careful: true };
+    Layout { what: "store of identities", tag: *b"agid", format: 1, schema: SCHEMA, sync_and_wipe: true };
 const SCHEMA: &str = "
     CREATE TABLE identities (
         uid INTEGER NOT NULL, name TEXT NOT NULL, user TEXT NOT NULL, kind TEXT NOT NULL, tier TEXT NOT NULL,
@@ -46,7 +46,7 @@ const ENDS_LAYOUT: Layout = Layout {
     tag: *b"agen",
     format: 1,
     schema: "CREATE TABLE ends (hash BLOB PRIMARY KEY, boot_id INTEGER NOT NULL, since_boot INTEGER NOT NULL) STRICT;",
-    is_careful: true,
+    sync_and_wipe: true,
 };
 const TOKENS: &str = "SELECT * FROM tokens LEFT JOIN ends USING (hash)";
 

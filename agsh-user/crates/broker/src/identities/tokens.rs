@@ -83,7 +83,7 @@ pub(crate) fn principal_of(token: Option<&Token>, login: Option<(Hash, i64)>) ->
         expires_unix_nano: login.map_or(token.expires_unix_nano, |(_, end)| end),
         session: login.map(|(hash, _)| hash),
     };
-    Ok(Principal::with_token(token_info, token.uid, render::holder(&token.user, &token.identity)))
+    Ok(Principal::with_token(token_info, token.uid, render::qualified_name(&token.user, &token.identity)))
 }
 
 impl Identities {
@@ -175,11 +175,15 @@ impl Identities {
         Ok(token)
     }
 
-    pub(crate) async fn bearer(&self, remote_peer: &RemotePeer, secret: &str) -> Result<Principal, ControlError> {
+    pub(crate) async fn authenticate_token(
+        &self,
+        remote_peer: &RemotePeer,
+        secret: &str,
+    ) -> Result<Principal, ControlError> {
         self.authenticate(remote_peer, self.store.token_with(&hash(secret))?, None).await
     }
 
-    pub(crate) async fn certified(
+    pub(crate) async fn authenticate_certificate(
         &self,
         remote_peer: &RemotePeer,
         fingerprint: &[u8],
@@ -194,7 +198,7 @@ impl Identities {
         token: Option<Token>,
         login: Option<(Hash, i64)>,
     ) -> Result<Principal, ControlError> {
-        let principal = match &remote_peer.barred {
+        let principal = match &remote_peer.denial_reason {
             Some(why) => Err(ControlError::Denied(why.clone())),
             None => principal_of(token.as_ref(), login),
         };
@@ -214,7 +218,7 @@ impl Identities {
     }
 
     /// Completes, with the reason, once authenticating `principal` again would fail or give different rights.
-    pub(crate) async fn lapsed(&self, principal: &Principal) -> ControlError {
+    pub(crate) async fn wait_until_rights_end(&self, principal: &Principal) -> ControlError {
         let Some(token_info) = &principal.token else { return std::future::pending().await };
         let mut withdrawn = self.withdrawn.subscribe();
         loop {

@@ -11,24 +11,24 @@ use crate::principal::{Principal, Scope, name_of};
 
 impl ControlApi {
     pub fn inbox(&self, principal: &Principal, follow: bool) -> Result<EventStream<InboxMessage>, ControlError> {
-        principal.needs(Scope::MessagesRead)?;
+        principal.require_scope(Scope::MessagesRead)?;
         let messages = Arc::clone(&self.0.messages);
         let user = name_of(principal.uid)?;
         self.stream(principal, async move |client| messages.send_messages(&client, &user, follow).await)
     }
 
     pub async fn acknowledge(&self, principal: &Principal, ids: &[String]) -> Result<(), ControlError> {
-        principal.needs(Scope::MessagesRead)?;
+        principal.require_scope(Scope::MessagesRead)?;
         self.0.messages.acknowledge(principal, ids).await
     }
 
     pub async fn send_to_run(&self, principal: &Principal, request: SendRequest) -> Result<Receipt, ControlError> {
-        principal.needs(Scope::MessagesWrite)?;
+        principal.require_scope(Scope::MessagesWrite)?;
         self.0.messages.send_to_run(principal, request).await
     }
 
     pub fn senders(&self, principal: &Principal) -> Result<Senders, ControlError> {
-        principal.needs(Scope::MessagesRead)?;
+        principal.require_scope(Scope::MessagesRead)?;
         Ok(Senders { users: self.0.messages.store.senders(&name_of(principal.uid)?)? })
     }
 
@@ -37,7 +37,7 @@ impl ControlApi {
         principal: &Principal,
         change: ChangeSendersRequest,
     ) -> Result<Senders, ControlError> {
-        principal.needs(Scope::MessagesWrite)?;
+        principal.require_scope(Scope::MessagesWrite)?;
         self.0.messages.change_senders(principal, change).await
     }
 }

@@ -8,8 +8,9 @@ use agsh_audit::{Layout, sqlite};
 use agsh_base::sync::lock;
 use rusqlite::{Connection, Result, params};
 
-/// `is_careful` is set because an accepted message must survive a power cut, and a read one must really be gone.
-const LAYOUT: Layout = Layout { what: "store of messages", tag: *b"agms", format: 1, schema: SCHEMA, is_careful: true };
+/// `sync_and_wipe` is set because an accepted message must survive a power cut, and a read one must really be gone.
+const LAYOUT: Layout =
+    Layout { what: "store of messages", tag: *b"agms", format: 1, schema: SCHEMA, sync_and_wipe: true };
 const SCHEMA: &str = "
     CREATE TABLE messages (
         place INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, from_user TEXT NOT NULL,

@@ -34,7 +34,7 @@ impl ControlApi {
         principal: &Principal,
         wanted: ListRequestsRequest,
     ) -> Result<Vec<CapabilityRequest>, ControlError> {
-        principal.needs(Scope::RequestsRead)?;
+        principal.require_scope(Scope::RequestsRead)?;
         let mut all = Vec::new();
         let deadline = Instant::now() + DECISION_WAIT_TIMEOUT;
         for run in self.0.runs.live().iter().filter(|run| principal.sees_requests_of(run.record().uid)) {
@@ -153,7 +153,7 @@ impl ControlApi {
     /// Revokes a grant or a standing approval. The run's own user may do so too, since it only takes rights away.
     /// Revoking a standing approval also revokes all grants that were made under it.
     pub async fn revoke(&self, principal: &Principal, input: RevokeRequest) -> Result<CapabilityRequest, ControlError> {
-        principal.needs(Scope::RequestsDecide)?;
+        principal.require_scope(Scope::RequestsDecide)?;
         let control = self.clone();
         let principal = principal.clone();
         run_to_completion(async move {

@@ -38,7 +38,7 @@ impl Requests {
         requested_rights.check(&run.sealed).map_err(invalid)?;
         let mut widened = RunRecord { sealed: run.sealed.widened([&requested_rights]), ..run.clone() };
         Host::load(&self.home).and_then(|host| host.check_ceiling(&mut widened.sealed, &self.home)).map_err(invalid)?;
-        if run.tier == Tier::Landlock && requested_rights.needs_the_kernel() {
+        if run.tier == Tier::Landlock && requested_rights.needs_kernel() {
             return Err(ControlError::Invalid(
                 "the landlock tier can give a live run only verbs and HTTP rules; the rest takes a new run".into(),
             ));
@@ -89,8 +89,8 @@ impl Requests {
             let after =
                 Evaluator::new(record.sealed.widened([&requested_rights])).context("cannot read the request")?;
             let would_be_allowed = |denial: &Denial| {
-                after.allows_again(&denial.operation, &denial.target)
-                    && !before.allows_again(&denial.operation, &denial.target)
+                after.allows_recorded(&denial.operation, &denial.target)
+                    && !before.allows_recorded(&denial.operation, &denial.target)
             };
             let request = CapabilityRequest {
                 reason: reason.trim().into(),

@@ -14,7 +14,7 @@ use crate::requests::service::Requests;
 
 fn failure(error: ControlError) -> Failure {
     match error {
-        ControlError::Denied(why) => Refusal::above_parent("grant", "the request", &why).into(),
+        ControlError::Denied(why) => Refusal::exceeds_parent("grant", "the request", &why).into(),
         other => Failure::Quoting { message: "the request was not taken".into(), detail: other.to_string() },
     }
 }
@@ -48,7 +48,7 @@ impl Authority for RunAuthority {
         run_to_completion(Arc::clone(&self.0).answer_child(parent, id, seconds, note)).await.map_err(failure)
     }
 
-    async fn born(&self, ParentRun { run, call_id, .. }: ParentRun) -> Option<RunId> {
+    async fn wait_for_child(&self, ParentRun { run, call_id, .. }: ParentRun) -> Option<RunId> {
         let parent = self.0.runs.get(run)?;
         let mut started_children = parent.started_children.subscribe();
         let started_children = started_children

@@ -87,7 +87,7 @@ impl Requests {
             let Some(parent) = parent else { return Ok((requested_rights, u64::MAX)) };
             let lent = owner.grants_at(clock::since_boot_nanos());
             let grants = parent.grants_at(clock::since_boot_nanos());
-            let lasts = subset::lasts(
+            let lasts = subset::grant_expiry(
                 &record.sealed,
                 &lent.iter().filter(|grant| grant.from_parent).collect::<Vec<_>>(),
                 &requested_rights,
@@ -113,7 +113,7 @@ impl Requests {
         self.log.append(vec![run.request_event(&approved)]).await?;
         let grant = Grant {
             id: request.id.clone(),
-            wish: requested_rights,
+            requested: requested_rights,
             since_nanos,
             until_nanos,
             from_parent,

@@ -17,7 +17,7 @@ pub(crate) fn recent_denials(
     let kinds = ["kernel_denied", "call_ended", "name_lookup", "http_request"].map(String::from).into();
     let mut found: Vec<Denial> = Vec::new();
     let mut searched = 0;
-    log.backwards(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
+    log.visit_newest_first(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         let denial = match event.kind {
             Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
             Some(Kind::NameLookup(event)) if !event.quiet => event.denial,

@@ -50,7 +50,7 @@ impl LatestStates {
 /// Reads the latest state of each request whose events pass `filter`, oldest request first.
 pub(crate) fn from_log(log: &Log, filter: Filter) -> Result<Vec<CapabilityRequest>, Error> {
     let mut latest = LatestStates::default();
-    log.backwards(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
+    log.visit_newest_first(&Filter { kinds: vec![EVENT.into()], ..filter }, u64::MAX, |event| match event.kind {
         Some(Kind::RequestChanged(proto::RequestChanged { request: Some(request) })) => latest.add(request, &[]),
         _ => true,
     })?;

@@ -90,7 +90,7 @@ impl Run {
         {
             return Arc::clone(evaluator);
         }
-        let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.wish)));
+        let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.requested)));
         let evaluator = widened.map_or_else(|_| Arc::clone(&self.base_evaluator), Arc::new);
         *cache = Some((grants, Arc::clone(&evaluator)));
         evaluator
@@ -147,7 +147,7 @@ impl Run {
                 None if grant.id == self.record().id.to_string() => Some(CapabilityRequest {
                     status,
                     reason: "its manifest rests on a grant of its parent's".into(),
-                    rights: grant.wish.rights(&self.record().sealed),
+                    rights: grant.requested.rights(&self.record().sealed),
                     decided_by: self.record().parent_id().map(|parent| format!("run {parent}")).unwrap_or_default(),
                     until_unix_nano,
                     ..self.blank_request(grant.id.clone())

@@ -29,7 +29,7 @@ impl ControlApi {
     }
 
     pub fn triggers(&self, principal: &Principal, user: &str) -> Result<Vec<Trigger>, ControlError> {
-        principal.needs(Scope::TriggersRead)?;
+        principal.require_scope(Scope::TriggersRead)?;
         Ok(self.0.triggers.of(principal.target_uid(user)?).iter().map(|armed| armed.describe()).collect())
     }
 
@@ -39,7 +39,7 @@ impl ControlApi {
         user: &str,
         name: String,
     ) -> Result<Trigger, ControlError> {
-        principal.needs(Scope::TriggersWrite)?;
+        principal.require_scope(Scope::TriggersWrite)?;
         let triggers = Arc::clone(&self.0.triggers);
         let uid = principal.target_uid(user)?;
         let by = principal.name.clone();
@@ -47,7 +47,7 @@ impl ControlApi {
     }
 
     pub async fn fire_trigger(&self, principal: &Principal, user: &str, name: &str) -> Result<Trigger, ControlError> {
-        principal.needs(Scope::TriggersWrite)?;
+        principal.require_scope(Scope::TriggersWrite)?;
         let armed = self.0.triggers.get(principal.target_uid(user)?, name)?;
         self.0.triggers.queue(&armed, Cause::new(format!("{}'s order", principal.name), String::new())).await?;
         Ok(Trigger { last: None, ..armed.describe() })

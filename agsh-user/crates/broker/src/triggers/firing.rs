@@ -131,15 +131,15 @@ impl Triggers {
         self.update(armed, |trigger| trigger.last = Some(firing.clone()));
         let labels = [(TRIGGER_LABEL.into(), armed.name.clone()), (DEPTH_LABEL.into(), cause.depth.to_string())].into();
         let launch_id = lock(&armed.stored).launch_id;
-        let command = LauncherCommand::Run { labels, input: cause.input.clone(), converses: false };
+        let command = LauncherCommand::Run { labels, input: cause.input.clone(), is_interactive: false };
         let mut launcher = self.launches.start(armed.uid, launch_id, &command).await?;
         loop {
-            match launcher.hear().await {
+            match launcher.recv().await {
                 Report::Started(run) => {
                     firing.run_id = run.to_string();
                     self.update(armed, |trigger| trigger.last = Some(firing.clone()));
                 }
-                Report::Out(line) | Report::Err(line) => {
+                Report::Stdout(line) | Report::Stderr(line) => {
                     firing.output += &line;
                     text::keep_end(&mut firing.output, KEPT_OUTPUT_BYTES);
                 }

@@ -103,7 +103,7 @@ impl Triggers {
         loop {
             let next_report = async {
                 if let Some(launcher) = &mut launcher {
-                    return Some(UnattendedLauncher::hear(launcher).await);
+                    return Some(UnattendedLauncher::recv(launcher).await);
                 }
                 tokio::time::sleep_until(retry).await;
                 None
@@ -192,12 +192,12 @@ impl Triggers {
                     self.readers.read(armed.uid, move |log| Ok((moved.page(log, through), moved))).await?;
                 let page = match page {
                     Err(Error::Damaged { seq }) => {
-                        follower.pass_over(seq);
+                        follower.skip_past(seq);
                         self.skip(armed, &Cause::new(format!("event {seq}"), String::new()), "it is damaged").await;
                         continue;
                     }
                     Err(error) if error.is_damage() => {
-                        follower.pass_over(through);
+                        follower.skip_past(through);
                         let cause = Cause::new(format!("events up to {through}"), String::new());
                         self.skip(armed, &cause, "a page of the log is damaged").await;
                         continue;

@@ -22,14 +22,14 @@ const REPLAY_WINDOW: Duration = Duration::from_hours(24);
 const MAX_REMEMBERED: usize = 4096;
 
 /// How the caller of a webhook authenticates.
-pub enum Proof<'a> {
+pub enum WebhookAuth<'a> {
     Secret(&'a str),
     /// The body's HMAC-SHA256 in hex, as GitHub and others send it.
     Signature(&'a str),
     None,
 }
 
-impl Proof<'_> {
+impl WebhookAuth<'_> {
     fn is_valid(&self, secret: &str, body: &[u8]) -> bool {
         match self {
             _ if secret.is_empty() => false,
@@ -48,10 +48,10 @@ impl ControlApi {
         &self,
         remote_peer: &RemotePeer,
         (uid, name): (u32, &str),
-        proof: &Proof<'_>,
+        proof: &WebhookAuth<'_>,
         body: &[u8],
     ) -> Result<(), ControlError> {
-        if let Some(why) = &remote_peer.barred {
+        if let Some(why) = &remote_peer.denial_reason {
             return Err(ControlError::Denied(why.clone()));
         }
         let armed =
@@ -64,7 +64,7 @@ impl ControlApi {
             self.0.identities.log_refusal(None, &why, remote_peer.address.to_string()).await;
             return Err(why);
         };
-        let signed = matches!(proof, Proof::Signature(_)).then(|| sha256(&[body]));
+        let signed = matches!(proof, WebhookAuth::Signature(_)).then(|| sha256(&[body]));
         if signed.is_some_and(|hash| !is_new(&mut lock(&armed.signed), hash)) {
             return Err(ControlError::Conflict("this signed body has been taken already".into()));
         }

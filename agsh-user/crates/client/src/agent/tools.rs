@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use agsh_api::agent_socket::{HEARTBEAT, SILENT_ERROR};
+use agsh_api::agent_socket::{HEARTBEAT_INTERVAL, SILENT_ERROR};
 use rmcp::model::{CallToolRequestParams, Tool};
 use rmcp::service::RunningService;
 use rmcp::{RoleClient, ServiceError, ServiceExt as _};
@@ -55,7 +55,7 @@ impl Tools {
     /// the model's reply could not detect a stuck broker.
     pub(crate) async fn until_broker_is_silent(&self) -> Failure {
         loop {
-            tokio::time::sleep(HEARTBEAT).await;
+            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
             if let Err(ServiceError::McpError(error)) = self.client.list_all_tools().await
                 && error.message.starts_with(SILENT_ERROR)
             {

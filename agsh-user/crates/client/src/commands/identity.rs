@@ -142,7 +142,7 @@ fn identity_table(identities: &[Identity]) -> String {
 
 fn token_table(tokens: &[Token]) -> String {
     let rows = tokens.iter().cloned().map(|token| {
-        let holder = render::holder(&token.user, &token.identity);
+        let holder = render::qualified_name(&token.user, &token.identity);
         let expires = proto::rfc3339(token.expires_unix_nano, 0);
         [token.id, holder, token.kind, token.status, expires, token.scopes.join(",")]
     });

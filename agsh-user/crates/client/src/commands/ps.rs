@@ -35,7 +35,7 @@ async fn ps(args: Args) -> anyhow::Result<ExitCode> {
 fn table(runs: &[Run]) -> String {
     let rows = runs.iter().map(|run| {
         let pid = if run.pid == 0 { "-".into() } else { run.pid.to_string() };
-        let user = render::holder(&run.user, &run.identity);
+        let user = render::qualified_name(&run.user, &run.identity);
         let started = proto::rfc3339(run.started_unix_nano, 0);
         let command = render::command(&run.command);
         [&run.run_id, &user, &run.state, &pid, &run.enforcement, &started, &run.workspace, &command].map(Clone::clone)

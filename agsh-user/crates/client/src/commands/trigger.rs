@@ -197,7 +197,7 @@ fn table(triggers: &[Trigger]) -> String {
         };
         let next = if trigger.next_unix_nano == 0 { "-".into() } else { rfc3339(trigger.next_unix_nano, 0) };
         let work = render::command(&trigger.terms.clone().unwrap_or_default().command);
-        [trigger.name.clone(), render::occasion(trigger), next, last, work]
+        [trigger.name.clone(), render::trigger_condition(trigger), next, last, work]
     });
     output::table(["NAME", "WHEN", "NEXT", "LAST", "RUNS"], rows)
 }

@@ -22,13 +22,14 @@ const NAMES_PER_LINE: usize = 6;
 const WIDENED: &str = "too many of its files to list; this also covers those that the run did not use";
 
 /// Maps each path to grant to whether it was widened, so that it covers more than the run used.
-type Places = BTreeMap<PathBuf, bool>;
+type PathVariables = BTreeMap<PathBuf, bool>;
 
 impl Learner<'_> {
     pub(super) fn add_paths(&self, draft: &mut Draft, has_git: bool) {
         let workspace = &self.original().workspace;
-        let git_dir = repository::around(workspace, &[]).map_or_else(|| workspace.join(".git"), |found| found.git_dir);
-        let mut lists = BTreeMap::<Kind, Places>::new();
+        let git_dir =
+            repository::discover(workspace, &[]).map_or_else(|| workspace.join(".git"), |found| found.git_dir);
+        let mut lists = BTreeMap::<Kind, PathVariables>::new();
         let mut uses_git = false;
         for query in &self.trace.allowed {
             let AccessQuery::Path(path, need) = query else { continue };
@@ -59,7 +60,7 @@ impl Learner<'_> {
             }
         }
         if lists.get(&Kind::Listing).is_some_and(|places| places.len() > MAX_PATHS) {
-            let listed = lists.remove(&Kind::Listing).into_iter().flat_map(Places::into_keys);
+            let listed = lists.remove(&Kind::Listing).into_iter().flat_map(PathVariables::into_keys);
             lists.entry(Kind::Read).or_default().extend(listed.map(|place| (place, true)));
         }
         // The kinds are ordered so that each list is final before the lists whose entries it can make redundant.
@@ -95,7 +96,7 @@ impl Learner<'_> {
 
     /// Replaces paths by a common parent directory until the list has at most [`MAX_PATHS`] entries. It prefers the
     /// deepest directory that replaces many paths, and uses only directories that the original manifest granted.
-    fn shorten(&self, kind: Kind, places: &mut Places) {
+    fn shorten(&self, kind: Kind, places: &mut PathVariables) {
         if kind.is_exact() {
             return;
         }
@@ -121,7 +122,7 @@ impl Learner<'_> {
         }
     }
 
-    fn write_list(&self, draft: &mut Draft, kind: Kind, places: &Places) {
+    fn write_list(&self, draft: &mut Draft, kind: Kind, places: &PathVariables) {
         let mut siblings: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
         for (place, &is_widened) in places {
             let text = self.format_path(place);

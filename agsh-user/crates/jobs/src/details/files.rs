@@ -7,7 +7,7 @@ use crate::binary::Binary;
 
 /// The part of a file to read.
 #[derive(Serialize, Deserialize)]
-pub struct Part {
+pub struct ReadRange {
     pub offset: u64,
     /// The first line to read. 1 is the line at `offset`, and -1 is the file's last line. 0 is the same as 1.
     pub line: i64,
@@ -49,7 +49,7 @@ pub enum Kind {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct FileFacts {
+pub struct FileMetadata {
     pub kind: Kind,
     pub size: u64,
     pub mode: u32,

@@ -9,8 +9,8 @@ mod search;
 mod sockets;
 mod temporary;
 
-pub use crate::details::files::{Edit, Edited, FileFacts, FileRead, FileWritten, Kind, Listing, Part};
-pub use crate::details::processes::{Exec, Finished, Follow, JobOutput, JobState, Program};
-pub use crate::details::search::{Found, FoundFile, FoundLine, Scope, Search};
+pub use crate::details::files::{Edit, Edited, FileMetadata, FileRead, FileWritten, Kind, Listing, ReadRange};
+pub use crate::details::processes::{Exec, ExecResult, FollowRequest, JobOutput, JobState, Program};
+pub use crate::details::search::{Found, FoundFile, FoundLine, Search, SearchScope};
 pub use crate::details::sockets::{Destination, SocketJob};
 pub use crate::details::temporary::{is_temporary_name, temporary_name};

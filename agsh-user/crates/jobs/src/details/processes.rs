@@ -22,7 +22,7 @@ pub struct Exec {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Finished {
+pub struct ExecResult {
     pub exit_code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -50,7 +50,7 @@ pub struct JobState {
 
 /// A request for a background job's output from `offset` on.
 #[derive(Serialize, Deserialize)]
-pub struct Follow {
+pub struct FollowRequest {
     pub job_id: String,
     pub offset: usize,
     pub max_bytes: usize,

@@ -7,7 +7,7 @@ use crate::details::files::Kind;
 
 /// The part of a directory tree to search.
 #[derive(Serialize, Deserialize)]
-pub struct Scope {
+pub struct SearchScope {
     pub path: String,
     pub glob: Option<String>,
     pub exclude: Vec<String>,
@@ -18,7 +18,7 @@ pub struct Scope {
 
 #[derive(Serialize, Deserialize)]
 pub struct Search {
-    pub scope: Scope,
+    pub scope: SearchScope,
     pub pattern: String,
     pub literal: bool,
     pub ignore_case: bool,

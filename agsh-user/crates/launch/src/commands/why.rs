@@ -13,7 +13,7 @@ use agsh_common::net::{Address, NetRequest};
 use agsh_common::rights::Rights;
 use agsh_common::table::{Device, Table};
 use agsh_ipc::run::Tier;
-use agsh_landlock::holds::landlock_holds;
+use agsh_landlock::predict::landlock_enforces;
 use agsh_manifest::{AccessQuery, guards, query};
 use agsh_policy::{Access, Decision, Evaluator, Mounts, SealedManifest, address, compile, links};
 use anyhow::{Context as _, anyhow, ensure};
@@ -112,7 +112,7 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
     let evaluator = Evaluator::new(sealed)?;
     let (mut decision, access) = evaluate(args, &evaluator)?;
     let only_verbs_refuse = match access {
-        Some(access) if tier == Tier::Landlock && !decision.allowed => !landlock_holds(&evaluator, &access)?,
+        Some(access) if tier == Tier::Landlock && !decision.allowed => !landlock_enforces(&evaluator, &access)?,
         _ => false,
     };
     if only_verbs_refuse {

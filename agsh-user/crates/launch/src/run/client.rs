@@ -78,7 +78,7 @@ impl Sandbox {
         };
         let run = started.run;
         let gateway = started.gateway.as_ref();
-        let (sealed, tier) = known.or(started.settled).context("the enforcer did not say what the run holds")?;
+        let (sealed, tier) = known.or(started.child_manifest).context("the enforcer did not say what the run holds")?;
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
         let proxy_variables = proxy::variables(&sealed, gateway, &run.trust_file(home));
         let env = environment::for_run(&sealed, home, caller_env, temporary.as_deref(), proxy_variables)?;

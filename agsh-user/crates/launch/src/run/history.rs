@@ -4,12 +4,12 @@
 use agsh_base::output::print_error;
 use agsh_common::rights::Rights;
 use agsh_git::command::Git;
-use agsh_git::history::Watch;
+use agsh_git::history::LiveSnapshot;
 use agsh_policy::{Evaluator, SealedManifest};
 use nix::unistd::{AccessFlags, access};
 
 #[derive(Default)]
-pub(crate) struct HistoryWatches(Vec<Watch>);
+pub(crate) struct HistoryWatches(Vec<LiveSnapshot>);
 
 impl HistoryWatches {
     pub(crate) fn begin(sealed: &SealedManifest) -> anyhow::Result<Self> {
@@ -28,7 +28,7 @@ impl HistoryWatches {
             seen.push(&repository.git_dir);
             // Start the run anyway, because the user may want it to repair a broken repository. Without a snapshot of
             // the refs, the run cannot restore guarded files.
-            match Watch::begin(git) {
+            match LiveSnapshot::begin(git) {
                 Ok((watch, notes)) => {
                     for note in notes {
                         print_error(&note);

@@ -122,7 +122,7 @@ impl RunFlags {
         // The caller chose any URL in the command, as in `git clone URL`, so it counts like `--repository`.
         if let Work::Command(argv) = work {
             let words = argv.iter().filter_map(|word| word.to_str());
-            sealed.reach_repositories(
+            sealed.allow_repositories(
                 words.filter(|word| word.starts_with("https://") && !word.contains(char::is_whitespace)),
             )?;
         }

@@ -28,7 +28,7 @@ const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 /// Receives a stored launch from the enforcer, and then carries out the broker's one command. The process must already
 /// have dropped root. A failure after the first message is reported to the broker.
 pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
-    let LauncherInit { home, warrant: stored } = wire::receive(socket).context("cannot read the stored launch")?;
+    let LauncherInit { home, stored } = wire::receive(socket).context("cannot read the stored launch")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
     if let Err(error) = execute_command(socket, stored, &home) {
         wire::send(socket, &Report::Failed(describe(error.as_ref())))?;
@@ -37,13 +37,13 @@ pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
 }
 
 fn execute_command(socket: &UnixStream, stored: StoredLaunch, home: &Home) -> anyhow::Result<()> {
-    let spec: LaunchSpec = serde_json::from_str(&stored.terms).context("the stored launch is damaged")?;
+    let spec: LaunchSpec = serde_json::from_str(&stored.spec).context("the stored launch is damaged")?;
     socket.set_read_timeout(Some(COMMAND_TIMEOUT))?;
     let command = wire::receive(socket)?;
     socket.set_read_timeout(None)?;
     match command {
-        LauncherCommand::Run { labels, input, converses } => {
-            run(socket, stored.launch, spec, labels, input, converses, home)
+        LauncherCommand::Run { labels, input, is_interactive } => {
+            run(socket, stored.launch, spec, labels, input, is_interactive, home)
         }
         LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
     }
@@ -91,8 +91,8 @@ fn run(
     };
     report_to_broker(Report::Started(launched.run()));
     let on_line = |stream, text| match stream {
-        OutputStream::Out => report_to_broker(Report::Out(text)),
-        OutputStream::Err => report_to_broker(Report::Err(text)),
+        OutputStream::Out => report_to_broker(Report::Stdout(text)),
+        OutputStream::Err => report_to_broker(Report::Stderr(text)),
     };
     report_to_broker(Report::Ended(launched.pipe(&spec.work, write_input, on_line)?));
     Ok(())

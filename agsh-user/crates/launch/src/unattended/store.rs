@@ -33,7 +33,7 @@ pub fn store_launch(
     let SealedLaunch { launch, mut caller_env, connection } = sealed_launch;
     caller_env.keep_only_for(&launch.sealed);
     let spec = LaunchSpec { work, caller_env, watched };
-    let stored = StoredLaunch { launch, terms: serde_json::to_string(&spec)? };
+    let stored = StoredLaunch { launch, spec: serde_json::to_string(&spec)? };
     let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Store(Box::new(stored)))?;
     match services::receive_reply(&enforcer)?.0 {
         Reply::Stored(id) => Ok(id.to_string()),

@@ -7,7 +7,7 @@ use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
 use agsh_policy::groups::group;
 use agsh_policy::{
-    Author, Effect, Kind, Links, List, PROJECT_TOP, Pattern, Places, Repository, Rule, SealedManifest, Subject,
+    Author, Effect, Kind, Links, List, PROJECT_TOP, PathVariables, Pattern, Repository, Rule, SealedManifest, Subject,
 };
 
 use crate::guards::files::is_device;
@@ -53,7 +53,7 @@ impl<'a> GuardBuilder<'a> {
     /// Protects the file that `path` resolves to, and each symbolic link that is followed on the way. Paths that the
     /// run cannot write need no rule, and are skipped.
     pub(crate) fn protect(&mut self, path: &Path, template: &Rule) {
-        let Some((real, way)) = self.links.way(path) else { return };
+        let Some((real, way)) = self.links.resolve_path(path) else { return };
         for path in way.into_iter().chain([real]) {
             if self.rights_at(&path).contains(Rights::WRITE) && !is_device(&path) {
                 self.protect_exact_path(&path, template);
@@ -86,14 +86,14 @@ impl<'a> GuardBuilder<'a> {
         &mut self,
         repositories: &[Repository],
         scan: &mut Scan,
-        places: &Places,
+        places: &PathVariables,
     ) -> Result<(), Error> {
         /// Each work tree adds about 130 patterns to the manifest.
         const MAX_WORK_TREES: usize = 8;
         let tops = repositories.iter().map(|repository| repository.work_tree.as_path());
         for top in tops.filter(|top| top.starts_with(places.workspace) && *top != places.workspace).take(MAX_WORK_TREES)
         {
-            let lists = group(PROJECT_TOP, &Places { workspace: top, ..*places }, Author::Found)?;
+            let lists = group(PROJECT_TOP, &PathVariables { workspace: top, ..*places }, Author::Found)?;
             for rule in lists.iter().flat_map(|list| &list.rules) {
                 for pattern in &rule.patterns {
                     self.add((Kind::RestoreOnly, Author::Found), rule, pattern.clone());
@@ -115,7 +115,8 @@ impl<'a> GuardBuilder<'a> {
         let mut bytes = 0;
         for path in &scan.restricted {
             let hits = hits(self.sealed, &Subject::path(path));
-            let guard = hits.iter().find(|hit| hit.list.kind == Kind::RestoreOnly && !hit.effect.is_on_the_way());
+            let guard =
+                hits.iter().find(|hit| hit.list.kind == Kind::RestoreOnly && !hit.effect.is_protected_ancestor());
             let Some((list, rule)) = guard.map(|hit| (hit.list.clone(), hit.rule.clone())) else { continue };
             bytes += path.as_os_str().len() - self.sealed.workspace.as_os_str().len();
             if bytes > MAX_BYTES {

@@ -123,7 +123,7 @@ pub(crate) fn guard(builder: &mut GuardBuilder, repositories: &[Repository]) -> 
     }
     let SettingsReader { builder, mut settings, excludes, .. } = reader;
     builder.apply();
-    if builder.links.way(&excludes).is_some_and(|(real, _)| builder.rights_at(&real).contains(Rights::READ)) {
+    if builder.links.resolve_path(&excludes).is_some_and(|(real, _)| builder.rights_at(&real).contains(Rights::READ)) {
         settings.ignored = String::from_utf8_lossy(&read_small(&excludes).unwrap_or_default()).into();
     }
     Ok(settings)
@@ -136,7 +136,9 @@ impl SettingsReader<'_, '_> {
     /// A repository's config may have come with a download, so it can only cause grants of further config files. Other
     /// files are granted only if `is_user_config` is set.
     fn read(&mut self, path: &Path, work_trees: &[&Path], is_user_config: bool) -> Result<(), Error> {
-        let Some((real, _)) = self.builder.links.way(path).filter(|(real, _)| real.is_file()) else { return Ok(()) };
+        let Some((real, _)) = self.builder.links.resolve_path(path).filter(|(real, _)| real.is_file()) else {
+            return Ok(());
+        };
         let unusable = |why: &str| {
             Error::Invalid(format!("cannot tell what git's settings in {} name: {why}", text::from_os(path)))
         };
@@ -243,7 +245,7 @@ impl SettingsReader<'_, '_> {
     /// Grants reading a data file that git's config names, and protects its path. The grant follows symbolic links, so
     /// a run that could put a link there would give later runs access to any file.
     fn guard_data_file(&mut self, path: &Path) {
-        if let Some((real, _)) = self.builder.links.way(path)
+        if let Some((real, _)) = self.builder.links.resolve_path(path)
             && self.may_read_user_config
             && real.is_file()
         {
@@ -256,7 +258,9 @@ impl SettingsReader<'_, '_> {
     /// user's own config names it.
     fn guard_directory(&mut self, key: &str, value: &[u8], work_tree: &Path, is_user_config: bool) {
         let named = self.expand_path(value, work_tree);
-        let Some((real, _)) = self.builder.links.way(&named).filter(|(real, _)| !is_device(real)) else { return };
+        let Some((real, _)) = self.builder.links.resolve_path(&named).filter(|(real, _)| !is_device(real)) else {
+            return;
+        };
         // Many source directories have a plain name such as `hooks`, so for such a name only the hook files are
         // protected.
         let relative = Path::new(OsStr::from_bytes(value));

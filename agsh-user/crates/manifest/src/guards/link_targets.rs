@@ -56,7 +56,8 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
     for path in scan.restricted.iter().chain(&scan.links) {
         let hits = hits(builder.sealed, &Subject::path(path));
         let guard = hits.iter().find(|hit| hit.list.author.is_guard() && hit.list.kind == Kind::RestoreOnly);
-        let Some((rule, is_on_the_way)) = guard.map(|hit| (hit.rule.clone(), hit.effect.is_on_the_way())) else {
+        let Some((rule, is_on_the_way)) = guard.map(|hit| (hit.rule.clone(), hit.effect.is_protected_ancestor()))
+        else {
             continue;
         };
         if is_on_the_way {
@@ -70,7 +71,7 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
 /// Protects the symbolic links that are followed to resolve `path`, which is the directory of a guarded file. Removing
 /// one of them would make the guarded file disappear.
 fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
-    let Some((_, links)) = builder.links.way(path) else { return };
+    let Some((_, links)) = builder.links.resolve_path(path) else { return };
     for link in links {
         builder.protect_exact_path(&link, rule);
     }
@@ -94,7 +95,7 @@ fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind
 }
 
 fn guard_link_target(builder: &mut GuardBuilder, link: &Path, kind: Kind, rule: &Rule) {
-    let Some((real, _)) = builder.links.way(link) else { return };
+    let Some((real, _)) = builder.links.resolve_path(link) else { return };
     // A link to the workspace or a parent of it, as for a plug-in under development, points to files that the run is
     // meant to change.
     if builder.sealed.workspace.starts_with(&real) || is_device(&real) {

@@ -23,7 +23,8 @@ use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
 use agsh_policy::groups::{dependencies, group, lists};
 use agsh_policy::{
-    Author, Effect, Hit, Kind, Links, List, Pattern, Places, Repository, Rule, SECRETS, SealedManifest, Subject, Survey,
+    Author, Effect, Hit, Kind, Links, List, PathVariables, Pattern, Repository, Rule, SECRETS, SealedManifest, Subject,
+    Survey,
 };
 
 use crate::guards::builder::GuardBuilder;
@@ -38,7 +39,7 @@ pub(super) fn check_workspace(
     homes: &[&Path],
     links: &mut Links,
 ) -> Result<(), Error> {
-    let mut homes = homes.iter().filter_map(|home| Some(links.way(home)?.0));
+    let mut homes = homes.iter().filter_map(|home| Some(links.resolve_path(home)?.0));
     let Some(home) = homes.find(|home| home.starts_with(workspace)) else { return Ok(()) };
     let named = Pattern::literal(workspace);
     for list in declared.iter().filter(|list| matches!(list.kind, Kind::Read | Kind::Write | Kind::Exec)) {
@@ -64,7 +65,7 @@ pub(super) fn check_workspace(
 /// Denies `path` if its name is that of a secret file. `path` does not exist, so this shows what a run would be allowed
 /// if the file existed when the run started.
 pub fn hide_if_secret(sealed: &mut SealedManifest, path: &Path) -> Result<(), Error> {
-    let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: None };
+    let places = PathVariables { workspace: &sealed.workspace, home: &sealed.home, git_dir: None };
     let lists = group(SECRETS, &places, Author::Found)?;
     let skipped = dependencies(&places)?;
     for mut list in lists.into_iter().filter(|list| list.kind == Kind::Secret) {
@@ -94,7 +95,7 @@ pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
     let home = sealed.home.clone();
     let mut links = Links::default();
     check_workspace(&sealed.lists, &sealed.workspace, &[&home], &mut links)?;
-    let repository = repository::around(&sealed.workspace, &[&home]);
+    let repository = repository::discover(&sealed.workspace, &[&home]);
     add(sealed, &home, repository, &mut links)?;
     if let Some(engine) = &mut sealed.engine {
         renew_guards(engine)?;
@@ -119,7 +120,7 @@ pub(super) fn add(
     let workspace = sealed.workspace.clone();
     let home = sealed.home.clone();
     let git_dir = workspace.join(".git");
-    let places = Places { workspace: &workspace, home: &home, git_dir: Some(&git_dir) };
+    let places = PathVariables { workspace: &workspace, home: &home, git_dir: Some(&git_dir) };
     let secret_names = group(SECRETS, &places, Author::Found)?;
     let mut scan = Scan::of(sealed, &secret_names, &dependencies(&places)?);
     links.warnings.extend(scan.warning());
@@ -140,11 +141,11 @@ pub(super) fn add(
         let blocks_git_add = |hit: &Hit| {
             hit.list.kind == Kind::Deny || (hit.list.author != Author::Manifest && hit.list.kind.restricts())
         };
-        hits(sealed, &Subject::path(path)).iter().any(|hit| blocks_git_add(hit) && !hit.effect.is_on_the_way())
+        hits(sealed, &Subject::path(path)).iter().any(|hit| blocks_git_add(hit) && !hit.effect.is_protected_ancestor())
     };
     let hidden = sealed.survey.stand_ins.iter().map(|stand_in| &stand_in.path);
     let unaddable: Vec<PathBuf> =
         scan.restricted.iter().chain(&scan.secrets).chain(hidden).filter(is_unaddable).cloned().collect();
     complete_survey(&mut sealed.survey, &workspace, scan, &unaddable, repositories, &settings.ignored);
-    sealed.reach_repositories(settings.urls.iter().map(String::as_str))
+    sealed.allow_repositories(settings.urls.iter().map(String::as_str))
 }

@@ -51,7 +51,7 @@ mod tests {
     use std::path::Path;
 
     use agsh_policy::groups::group;
-    use agsh_policy::{Author, GROUPS, List, Places, Subject};
+    use agsh_policy::{Author, GROUPS, List, PathVariables, Subject};
     use proptest::collection::vec;
     use proptest::sample::select;
     use proptest::{prop_assert, proptest};
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn the_guards_pass_over_ordinary_names() {
         let git_dir = Some(Path::new("/ws/.git"));
-        let places = Places { workspace: Path::new("/ws"), home: Path::new("/home/u"), git_dir };
+        let places = PathVariables { workspace: Path::new("/ws"), home: Path::new("/home/u"), git_dir };
         let lists: Vec<List> =
             GROUPS.iter().flat_map(|(name, _)| group(name, &places, Author::Guard).unwrap()).collect();
         let at_any_depth = lists.iter().flat_map(List::patterns).filter(|it| !it.starts_with(places.home));

@@ -12,7 +12,7 @@ use agsh_git::repository;
 use agsh_policy::error::Error;
 use agsh_policy::groups::group;
 use agsh_policy::{
-    Author, GIT, HISTORY, Kind, LAYOUT, List, Part, Pattern, Places, Repository, Rule, SUBMODULES, Subject,
+    Author, GIT, HISTORY, Kind, LAYOUT, List, Part, PathVariables, Pattern, Repository, Rule, SUBMODULES, Subject,
 };
 
 use crate::guards::builder::{GuardBuilder, guard_rule};
@@ -31,7 +31,7 @@ pub(crate) fn guard(
     builder: &mut GuardBuilder,
     around: Option<Repository>,
     scan: &Scan,
-    places: &Places,
+    places: &PathVariables,
 ) -> Result<Vec<Repository>, Error> {
     if let Some(outer) = around.as_ref().filter(|outer| outer.work_tree != places.workspace) {
         grant_enclosing_repository(builder, outer);
@@ -123,10 +123,10 @@ fn keep_in_place(builder: &mut GuardBuilder, Repository { work_tree, git_dir, ow
 }
 
 /// Adds those patterns of the guard group `name` that lie inside `git_dir`.
-fn add_group(lists: &mut Vec<List>, name: &str, git_dir: &Path, places: &Places) -> Result<(), Error> {
+fn add_group(lists: &mut Vec<List>, name: &str, git_dir: &Path, places: &PathVariables) -> Result<(), Error> {
     // A work tree can be inside a bare repository. Patterns that would cover the workspace itself are left out.
     let is_around = |pattern: &Pattern| pattern.compare(&Subject::path(places.workspace)).covered;
-    for mut list in group(name, &Places { git_dir: Some(git_dir), ..*places }, Author::Found)? {
+    for mut list in group(name, &PathVariables { git_dir: Some(git_dir), ..*places }, Author::Found)? {
         for rule in all_rules(&mut list) {
             rule.patterns.retain(|pattern| pattern.starts_with(git_dir) && !is_around(pattern));
         }
@@ -147,7 +147,7 @@ fn all_rules(list: &mut List) -> impl Iterator<Item = &mut Rule> {
 /// Returns the history rules for every repository at `depth` below the workspace, as wildcard patterns. This is the
 /// fallback beyond [`MAX_REPOSITORIES`]. As a side effect, the run cannot remove repositories that it creates at that
 /// depth.
-fn history_rules_at_depth(depth: usize, places: &Places) -> Result<Vec<List>, Error> {
+fn history_rules_at_depth(depth: usize, places: &PathVariables) -> Result<Vec<List>, Error> {
     let start = places.workspace.iter().count() - 1;
     let any_name = Part::parse("*").map_err(Error::Invalid)?;
     let mut lists = group(HISTORY, places, Author::Found)?;

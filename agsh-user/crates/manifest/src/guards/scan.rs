@@ -51,7 +51,7 @@ impl Scan {
         );
         let is_granted = sealed.lists.iter().filter(|list| list.kind.grants()).flat_map(List::patterns).any(reaches);
         // A rule for the workspace itself, or for a directory above it, covers entries of any name.
-        let covers = |hit: &Hit| hit.list.kind.restricts() && !hit.effect.is_on_the_way();
+        let covers = |hit: &Hit| hit.list.kind.restricts() && !hit.effect.is_protected_ancestor();
         let is_workspace_covered = hits(sealed, &Subject::path(workspace)).iter().any(covers);
 
         if !is_granted {
@@ -114,7 +114,8 @@ impl Scan {
             self.secrets.push(path.into());
         }
         // A vetted rule applies only to files, so a directory with such a name is not restricted.
-        let is_open = |hit: &Hit| hit.effect.is_on_the_way() || (hit.list.kind == Kind::Vetted && kind.is_dir());
+        let is_open =
+            |hit: &Hit| hit.effect.is_protected_ancestor() || (hit.list.kind == Kind::Vetted && kind.is_dir());
         let is_restricted = restricting.any(|hit| !is_open(hit) && hit.effect.denied != Rights::UNIX);
         if is_restricted && path.to_str().is_some() {
             self.restricted.push(path.into());

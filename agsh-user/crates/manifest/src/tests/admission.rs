@@ -45,7 +45,7 @@ impl Fixture {
     }
 
     fn apply_host_policy(&self, mut sealed: SealedManifest) -> Result<SealedManifest, Error> {
-        Host::load(&self.home)?.admit(&mut sealed, Path::new(USER_HOME), &self.home).map(|()| sealed)
+        Host::load(&self.home)?.apply_host_policy(&mut sealed, Path::new(USER_HOME), &self.home).map(|()| sealed)
     }
 }
 

@@ -10,7 +10,7 @@ use agsh_common::net::flag::TCP;
 use agsh_common::rights::Rights;
 use agsh_policy::address::parse_request;
 use agsh_policy::error::Error;
-use agsh_policy::subset::lasts;
+use agsh_policy::subset::grant_expiry;
 use agsh_policy::{
     Access, Author, Evaluator, Grant, HostName, HttpRule, Kind, List, RequestedRights, SealedManifest, Source, Target,
 };
@@ -87,12 +87,12 @@ fn object(lines: &[Entry]) -> serde_json::Map<String, Value> {
 }
 
 fn sealed(lines: &[Entry]) -> SealedManifest {
-    let source = Source::of_json(&object(lines)).unwrap();
+    let source = Source::from_json(&object(lines)).unwrap();
     let body = source.manifest().unwrap();
     let mut sealed = bare(&[source.into_parts().1.replace("version = 1\n", "")]);
     sealed.verbs = body.verbs.unwrap_or_default();
     sealed.http = body.http.unwrap_or_default();
-    let closed = sealed.http.iter().filter_map(HttpRule::closing_the_direct_way).collect();
+    let closed = sealed.http.iter().filter_map(HttpRule::direct_connection_deny).collect();
     sealed.lists.push(List::new(Kind::Proxied, Author::Manifest, closed));
     sealed
 }
@@ -145,11 +145,11 @@ fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
 }
 
 fn timed(requested: RequestedRights, until_nanos: u64) -> Grant {
-    Grant { id: String::new(), wish: requested, since_nanos: 0, until_nanos, from_parent: true, revoked: false }
+    Grant { id: String::new(), requested, since_nanos: 0, until_nanos, from_parent: true, revoked: false }
 }
 
 fn allowed_at(sealed: &SealedManifest, grants: &[Grant], time: u64) -> BTreeSet<String> {
-    allowed(sealed.widened(grants.iter().filter(|grant| grant.holds_at(time)).map(|grant| &grant.wish)))
+    allowed(sealed.widened(grants.iter().filter(|grant| grant.holds_at(time)).map(|grant| &grant.requested)))
 }
 
 #[test]
@@ -194,7 +194,7 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
                                 .decide(&Access::Path { path: path.clone().into(), need })
                                 .allowed
                         };
-                        let widened = || parent.widened(grants.iter().map(|grant| &grant.wish));
+                        let widened = || parent.widened(grants.iter().map(|grant| &grant.requested));
                         prop_assert!(
                             needs.iter().any(|&need| allows(child.clone(), need) && !allows(widened(), need)),
                             "{example}"
@@ -208,7 +208,7 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
             borrowing.set(borrowing.get() + u32::from(borrowed.is_some()));
             let mut lent: Vec<Grant> = Vec::new();
             for requested in borrowed.into_iter().chain(asked.into_iter().map(|entry| request(entry, &child))) {
-                let until = lasts(&child, &Vec::from_iter(&lent), &requested, &parent, &held);
+                let until = grant_expiry(&child, &Vec::from_iter(&lent), &requested, &parent, &held);
                 lent.extend(until.map(|until| timed(requested, until)));
             }
             answered.set(answered.get() + u32::from(lent.len() > 1));

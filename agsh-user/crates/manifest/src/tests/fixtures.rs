@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use agsh_policy::{Author, Limits, List, Places, SealedManifest, Source, Survey};
+use agsh_policy::{Author, Limits, List, PathVariables, SealedManifest, Source, Survey};
 use proptest::test_runner::{Config, RngSeed};
 
 /// Builds a sealed manifest with only the rules in `files`. It has no floor, and the file system is not consulted.
 pub(crate) fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
     let workspace = Path::new("/ws");
     let home = Path::new("/home/u");
-    let places = Places { workspace, home, git_dir: Some(Path::new("/ws/.git")) };
+    let places = PathVariables { workspace, home, git_dir: Some(Path::new("/ws/.git")) };
     let lists = files.iter().flat_map(|text| {
         let source = Source::new("test.toml".into(), &format!("version = 1\n{}", text.as_ref()));
         List::all_in(&source, &source.manifest().unwrap(), Author::Manifest, &places).unwrap()

@@ -14,8 +14,8 @@ use agsh_policy::compile::compile;
 use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
 use agsh_policy::{
-    Access, Author, Block, Evaluator, Glob, Host, HostName, HttpRule, List, Mounts, Pattern, Places, SealedManifest,
-    Source, Subject, Target, Written, address, decision, glob, subset,
+    Access, Author, Block, Evaluator, Glob, Host, HostName, HttpRule, HttpRuleSpec, List, Mounts, PathVariables,
+    Pattern, SealedManifest, Source, Subject, Target, address, decision, glob, subset,
 };
 
 use crate::seal::{Request, seal};
@@ -43,8 +43,8 @@ static HOME: LazyLock<Home> = LazyLock::new(|| Home::at(Path::new("/nonexistent/
 static HOST: LazyLock<Host> = LazyLock::new(|| Host::load(&HOME).unwrap());
 static MOUNTS: LazyLock<Mounts> = LazyLock::new(|| Mounts::parse(b"1 0 0:1 / / rw - ext4 x rw\n").unwrap());
 
-fn places() -> Places<'static> {
-    Places { workspace: Path::new("/ws"), home: Path::new("/home/u"), git_dir: Some(Path::new("/ws/.git")) }
+fn places() -> PathVariables<'static> {
+    PathVariables { workspace: Path::new("/ws"), home: Path::new("/home/u"), git_dir: Some(Path::new("/ws/.git")) }
 }
 
 fn as_sent(sealed: &SealedManifest) -> SealedManifest {
@@ -69,7 +69,7 @@ fn manifest() {
         };
         warnings.iter().for_each(assert_printable);
         let mut sent = as_sent(&sealed);
-        HOST.admit(&mut sent, home, &HOME).unwrap();
+        HOST.apply_host_policy(&mut sent, home, &HOME).unwrap();
         assert!(sent == sealed);
         let canonical = SealedManifest { model: None, engine: None, ..sent }.canonical();
         assert_eq!(canonical::parse(&canonical, None).unwrap().canonical(), canonical);
@@ -91,7 +91,7 @@ fn sealed() {
     agsh_fuzz::run(&seeds, &words, |input| {
         let Ok(mut sealed) = serde_json::from_slice::<SealedManifest>(input) else { return };
         let as_given = sealed.clone();
-        if let Err(error) = HOST.admit(&mut sealed, Path::new("/home/u"), &HOME) {
+        if let Err(error) = HOST.apply_host_policy(&mut sealed, Path::new("/home/u"), &HOME) {
             return assert_printable(error);
         }
         if let Err(error) = compile(&as_given, &MOUNTS) {
@@ -189,15 +189,15 @@ fn url() {
         "http://[::1]:80\nhttp://localhost/*\nhttp://127.1/",
     ];
     agsh_fuzz::run(&seeds, URL_WORDS, |input| {
-        let rule = |url: &str| HttpRule::try_from(Written { url: url.into(), ..Written::default() });
+        let rule = |url: &str| HttpRule::try_from(HttpRuleSpec { url: url.into(), ..HttpRuleSpec::default() });
         let [outer, inner, url] = lines(input).map(String::from_utf8_lossy);
         let rules = rule(&outer).ok().zip(rule(&inner).ok());
         assert!(rules.iter().all(|(outer, _)| outer.covers_paths_of(outer)));
         let Ok(target) = Target::parse(&url) else { return };
 
-        let sent = Target::parse(&target.in_full()).unwrap();
-        assert_eq!((sent.in_full(), &sent.readings), (target.in_full(), &target.readings));
-        assert!(target.in_full().bytes().all(|byte| byte.is_ascii_graphic()));
+        let sent = Target::parse(&target.with_query()).unwrap();
+        assert_eq!((sent.with_query(), &sent.readings), (target.with_query(), &target.readings));
+        assert!(target.with_query().bytes().all(|byte| byte.is_ascii_graphic()));
         assert!(target.readings.iter().flatten().all(|segment| !matches!(&segment[..], b"." | b"..")));
         if let Ok(own) = rule(&target.as_rule()) {
             assert!(own.is_for(&target.origin, &|_| Vec::new()) && own.allows_path(&target), "{}", target.as_rule());

@@ -92,7 +92,7 @@ fn a_table_is_shared_just_when_the_manifest_and_the_mounts_are_the_same() {
         let compiled = cache.compile(&manifests[case.0], &hosts[case.1]).unwrap();
         let mut table = Table::new_box_zeroed().unwrap();
         compiled.fill(&mut table).unwrap();
-        made.push((case, compiled.ingredients(), table));
+        made.push((case, compiled.inputs(), table));
     }
     for (case, ingredients, table) in &made {
         for (other_case, other_ingredients, other_table) in &made {

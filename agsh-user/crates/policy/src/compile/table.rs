@@ -48,23 +48,23 @@ pub struct Compiled<'a> {
 }
 
 /// A cache key for a table. Equal keys mean equal tables.
-pub struct Ingredients {
+pub struct TableInputs {
     /// Compared by pointer. An automaton is built for one manifest and one set of mounts, so it identifies both, except
     /// for the device numbers.
     paths: Arc<PackedAutomaton>,
     devices: Vec<u32>,
 }
 
-impl PartialEq for Ingredients {
+impl PartialEq for TableInputs {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.paths, &other.paths) && self.devices == other.devices
     }
 }
 
 impl Compiled<'_> {
-    pub fn ingredients(&self) -> Ingredients {
+    pub fn inputs(&self) -> TableInputs {
         let devices = self.mounts.visible.iter().map(|mount| mount.device).collect();
-        Ingredients { paths: Arc::clone(&self.paths), devices }
+        TableInputs { paths: Arc::clone(&self.paths), devices }
     }
 
     /// Writes the policy into `table`, which must be all zeros. Most of the table is left untouched.

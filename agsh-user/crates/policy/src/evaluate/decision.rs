@@ -73,7 +73,7 @@ impl Decision {
     }
 
     /// Returns the denial of an HTTP request.
-    pub fn of_request(method: &str, target: &Target, rule: String, advice: &str) -> Self {
+    pub fn deny_request(method: &str, target: &Target, rule: String, advice: &str) -> Self {
         Self {
             allowed: false,
             operation: "http",

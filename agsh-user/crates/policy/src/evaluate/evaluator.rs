@@ -95,7 +95,7 @@ impl Evaluator {
             let cancels = |hit: &Hit| {
                 let is_vetted = list.kind == Kind::Write
                     && matches!(hit.list.kind, Kind::RestoreOnly | Kind::Vetted)
-                    && !hit.effect.is_on_the_way()
+                    && !hit.effect.is_protected_ancestor()
                     && !hit.rule.text.ends_with("/.git");
                 hit.list.author != Author::Manifest && (hit.effect.denied.intersects(right) || is_vetted)
             };
@@ -259,7 +259,8 @@ fn restriction<'a>(hits: &[Hit<'a>], missing: Rights) -> Option<Cause<'a>> {
     if !is_granted {
         return None;
     }
-    let is_vetted = |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_on_the_way();
+    let is_vetted =
+        |hit: &Hit| hit.effect.conditions.contains(Conditions::VETTED) && !hit.effect.is_protected_ancestor();
     if missing.contains(Rights::WRITE)
         && let Some(hit) = strongest_hit(hits, is_vetted)
     {

@@ -9,7 +9,7 @@ use crate::model::target::{Endpoint, Target};
 
 impl Evaluator {
     /// Whether this manifest allows the operation that an earlier denial recorded as `operation` and `target`.
-    pub fn allows_again(&self, operation: &str, target: &str) -> bool {
+    pub fn allows_recorded(&self, operation: &str, target: &str) -> bool {
         let path = |need| Some(self.decide(&Access::Path { path: target.into(), need }));
         let decision = match (operation, parse_destination(target)) {
             ("call", _) => return self.sealed().verbs.iter().any(|verb| verb == target),

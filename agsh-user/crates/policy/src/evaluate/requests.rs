@@ -33,7 +33,7 @@ impl Evaluator {
             && let Some(rule) = allowing.first()
         {
             let why = format!("it uses a secret, which takes autonomy = {FULL_AUTONOMY}");
-            refusal = Decision::of_request(
+            refusal = Decision::deny_request(
                 method,
                 target,
                 rule.cite(),
@@ -56,7 +56,7 @@ impl Evaluator {
             Some(name) => format!(" That needs the secret `{name}` to be bound to {}.", target.origin),
             None => String::new(),
         };
-        let mut decision = Decision::of_request(method, target, rule.map(HttpRule::cite).unwrap_or_default(), "");
+        let mut decision = Decision::deny_request(method, target, rule.map(HttpRule::cite).unwrap_or_default(), "");
         decision.allowed = true;
         decision.message = text::printable(&format!("agsh allows {}: {}.{condition}", decision.target, decision.rule));
         decision
@@ -109,7 +109,7 @@ fn denial(
         suggestion: can_ask.then_some(line),
         request: can_ask.then(|| json!({ "net": { "http": [entry] } })),
         finding: (can_ask && !is_another_repository)
-            .then(|| Decision::of_request(method, target, NO_RULE.into(), &others).message.trim_end().into()),
-        ..Decision::of_request(method, target, NO_RULE.into(), &format!("{others}{advice}"))
+            .then(|| Decision::deny_request(method, target, NO_RULE.into(), &others).message.trim_end().into()),
+        ..Decision::deny_request(method, target, NO_RULE.into(), &format!("{others}{advice}"))
     }
 }

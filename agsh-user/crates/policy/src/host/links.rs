@@ -189,7 +189,7 @@ impl Links {
     }
 
     /// Resolves `path` through symlinks of any owner. Returns the real path and the symlinks that were followed.
-    pub fn way(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
+    pub fn resolve_path(&mut self, path: &Path) -> Option<(PathBuf, Vec<PathBuf>)> {
         self.trace(path, false).ok()
     }
 

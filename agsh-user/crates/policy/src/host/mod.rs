@@ -6,4 +6,4 @@ pub(crate) mod listeners;
 pub(crate) mod policy;
 pub(crate) mod rights_request;
 
-pub use crate::model::rules::includes;
+pub use crate::model::rules::denies_at_least;

@@ -15,8 +15,8 @@ use crate::host::{linked, listeners};
 use crate::model::ceiling::Ceiling;
 use crate::model::egress::EgressSettings;
 use crate::model::limits::Limit;
-use crate::model::pattern::{Pattern, Places};
-use crate::model::rules::{Author, Kind, List, Rule, includes};
+use crate::model::pattern::{PathVariables, Pattern};
+use crate::model::rules::{Author, Kind, List, Rule, denies_at_least};
 use crate::model::sealed::SealedManifest;
 use crate::model::{validate, verbs};
 use crate::syntax::document::Body;
@@ -64,7 +64,7 @@ impl Host {
         // Expand with placeholder variables to report mistakes now. Patterns without variables already get their final
         // form.
         let placeholder = Path::new("/nonexistent");
-        let places = Places { workspace: placeholder, home: placeholder, git_dir: None };
+        let places = PathVariables { workspace: placeholder, home: placeholder, git_dir: None };
         List::all_in(&source, &floor, Author::Host, &places)?;
         self.floors.push((source.clone(), floor));
         let limits_a_list = !ceiling.lists.is_empty();
@@ -88,22 +88,23 @@ impl Host {
 
     /// Validates `sealed`, adds any missing floor and guard lists, and applies the ceiling. It trusts nothing in
     /// `sealed`, and accesses no file.
-    pub fn admit(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
+    pub fn apply_host_policy(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
         validate::check(sealed)?;
         let user_home = normalize(user_home);
         validate::check_path("the user's home directory", &user_home)?;
-        let floor = self.floor(&Places { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)?;
+        let floor =
+            self.floor(&PathVariables { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)?;
         for list in floor.into_iter().chain(groups::lists(&sealed.workspace, &user_home)?) {
-            if !sealed.lists.iter().any(|held| includes(held, &list)) {
+            if !sealed.lists.iter().any(|held| denies_at_least(held, &list)) {
                 sealed.lists.push(list);
             }
         }
-        self.bound(sealed, &user_home, home)
+        self.apply_ceiling(sealed, &user_home, home)
     }
 
     /// Caps the limits and verbs of `sealed`, and checks it against the ceiling. `sealed` must already have the floor's
     /// lists.
-    pub fn bound(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
+    pub fn apply_ceiling(&self, sealed: &mut SealedManifest, user_home: &Path, home: &Home) -> Result<(), Error> {
         for (_, floor) in &self.floors {
             sealed.limits.cap(&floor.limits);
         }
@@ -117,7 +118,7 @@ impl Host {
         sealed.limits.cap(&ceiling.limits);
         if !ceiling.lists.is_empty() || ceiling.http.is_some() {
             let mut lists =
-                self.ceiling_lists(&Places { workspace: &sealed.workspace, home: user_home, git_dir: None })?;
+                self.ceiling_lists(&PathVariables { workspace: &sealed.workspace, home: user_home, git_dir: None })?;
             lists.extend(self.own_grants(home));
             lists.push(Self::trust_grant(home));
             let ceiling =
@@ -132,12 +133,12 @@ impl Host {
     /// Checks whether a live run may be widened to `sealed`. This trusts the manifest's home directory, so the enforcer
     /// checks again with the one from the user's account.
     pub fn check_ceiling(&self, sealed: &mut SealedManifest, home: &Home) -> Result<(), Error> {
-        self.admit(sealed, &sealed.home.clone(), home)
+        self.apply_host_policy(sealed, &sealed.home.clone(), home)
     }
 
     /// Returns the deny lists that every run gets. Symlinks in them are not resolved.
-    pub fn floor(&self, places: &Places, home: &Home) -> Result<Vec<List>, Error> {
-        let places = Places { git_dir: None, ..*places };
+    pub fn floor(&self, places: &PathVariables, home: &Home) -> Result<Vec<List>, Error> {
+        let places = PathVariables { git_dir: None, ..*places };
         let mut lists = Vec::new();
         for (source, floor) in &self.floors {
             lists.extend(List::all_in(source, floor, Author::Host, &places)?);
@@ -197,7 +198,7 @@ impl Host {
         listed.is_none_or(|verbs| verbs.iter().any(|listed| listed == verb))
     }
 
-    fn ceiling_lists(&self, places: &Places) -> Result<Vec<List>, Error> {
+    fn ceiling_lists(&self, places: &PathVariables) -> Result<Vec<List>, Error> {
         let mut lists = Vec::new();
         for (source, body) in &self.ceilings {
             lists.extend(List::all_in(source, body, Author::Host, places)?);

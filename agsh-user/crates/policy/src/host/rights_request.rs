@@ -10,7 +10,7 @@ use crate::host::links::Links;
 use crate::model::address::parse_request;
 use crate::model::effect::Effect;
 use crate::model::grant::{RequestedRights, literal_name};
-use crate::model::pattern::{Pattern, Places};
+use crate::model::pattern::{PathVariables, Pattern};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 use crate::model::{validate, verbs};
@@ -28,7 +28,7 @@ const KEYS: &str =
 impl RequestedRights {
     /// Parses a request, which has the structure of a manifest. Its rules are cited as coming from `origin`.
     pub fn parse(manifest: &Map<String, Value>, sealed: &SealedManifest, origin: &str) -> Result<Self, Error> {
-        let source = Source::of_json(manifest)?;
+        let source = Source::from_json(manifest)?;
         if Value::from(manifest.clone()).to_string().len() > MAX_REQUEST_BYTES {
             return Err(Error::Invalid(format!("a request may have {MAX_REQUEST_BYTES} bytes; ask for less")));
         }
@@ -38,7 +38,7 @@ impl RequestedRights {
             return Err(Error::Invalid(format!("a request can hold only {KEYS}")));
         }
         let git_dir = sealed.workspace.join(".git");
-        let places = Places { workspace: &sealed.workspace, home: &sealed.home, git_dir: Some(&git_dir) };
+        let places = PathVariables { workspace: &sealed.workspace, home: &sealed.home, git_dir: Some(&git_dir) };
         let mut lists = List::all_in(&source, &body, Author::Manifest, &places)?;
         let mut links = Links::default();
         validate::check_size(&lists)?;

@@ -60,7 +60,7 @@ impl Block {
 
     /// If the block covers connections to every address of its family, returns whether that family is IPv4, and the
     /// ports.
-    pub fn everywhere(&self) -> Option<(bool, Ports)> {
+    pub fn ports_to_any_address(&self) -> Option<(bool, Ports)> {
         if self.prefix != 0 || self.uses & CONNECT == 0 {
             return None;
         }
@@ -252,12 +252,6 @@ pub fn parse_request(text: &str, listen: bool) -> Result<NetRequest, String> {
 pub(crate) fn parse_bare(network: &str) -> Result<Vec<Block>, String> {
     let needs_brackets = network.matches(':').count() > 1 && !network.starts_with('[');
     Block::parse(&if needs_brackets { format!("[{network}]:*") } else { format!("{network}:*") }, CONNECT)
-}
-
-/// Whether the text `network` is a valid address or network that contains `address`.
-pub fn network_contains(network: &str, address: IpAddr) -> bool {
-    let request = NetRequest::connect(TCP, address.into(), 1);
-    parse_bare(network).is_ok_and(|blocks| blocks.iter().any(|block| block.contains(&request)))
 }
 
 /// Parses a protocol, a name or an address, and one port.

@@ -82,7 +82,7 @@ impl Ceiling {
         let of_family = |v4| {
             blocks
                 .iter()
-                .filter_map(Block::everywhere)
+                .filter_map(Block::ports_to_any_address)
                 .filter(|(is_v4, _)| *is_v4 == v4)
                 .map(|(_, ports)| ports)
                 .collect::<Ports>()

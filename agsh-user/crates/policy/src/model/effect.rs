@@ -53,7 +53,7 @@ impl Effect {
     }
 
     /// Whether the path is an ancestor of a protected path.
-    pub fn is_on_the_way(self) -> bool {
+    pub fn is_protected_ancestor(self) -> bool {
         self.conditions.contains(Conditions::DIRECTORY_ONLY)
     }
 

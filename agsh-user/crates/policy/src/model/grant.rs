@@ -25,7 +25,8 @@ pub struct RequestedRights {
 pub struct Grant {
     /// The id of the request that led to this grant.
     pub id: String,
-    pub wish: RequestedRights,
+    #[serde(rename = "wish")]
+    pub requested: RequestedRights,
     pub since_nanos: u64,
     pub until_nanos: u64,
     /// The grant lasts only as long as the run's parent holds the same rights.
@@ -42,7 +43,7 @@ impl Grant {
 
 impl RequestedRights {
     /// Whether the kernel's table must change. The broker enforces verbs and HTTP rules by itself.
-    pub fn needs_the_kernel(&self) -> bool {
+    pub fn needs_kernel(&self) -> bool {
         !self.lists.is_empty()
     }
 }

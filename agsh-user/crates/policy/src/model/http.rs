@@ -31,7 +31,7 @@ const UNSAFE_METHODS: [&str; 2] = ["TRACE", "CONNECT"];
 
 /// An HTTP rule as the manifest has it. [`HttpRule`] is serialized in this form, so deserializing always validates it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Written {
+pub struct HttpRuleSpec {
     /// Where the rule was written, as `FILE:LINE`.
     pub origin: String,
     pub url: String,
@@ -56,9 +56,9 @@ pub enum Site {
 
 /// A parsed and validated HTTP rule.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Written", into = "Written")]
+#[serde(try_from = "HttpRuleSpec", into = "HttpRuleSpec")]
 pub struct HttpRule {
-    pub written: Written,
+    pub written: HttpRuleSpec,
     pub(crate) secure: bool,
     pub site: Site,
     /// Set by `${origin=URL}`, which limits the rule to that origin, provided that the secret is bound to it.
@@ -76,16 +76,16 @@ enum Segment {
     Glob(Vec<Option<u8>>),
 }
 
-impl From<HttpRule> for Written {
+impl From<HttpRule> for HttpRuleSpec {
     fn from(rule: HttpRule) -> Self {
         rule.written
     }
 }
 
-impl TryFrom<Written> for HttpRule {
+impl TryFrom<HttpRuleSpec> for HttpRule {
     type Error = String;
 
-    fn try_from(mut written: Written) -> Result<Self, String> {
+    fn try_from(mut written: HttpRuleSpec) -> Result<Self, String> {
         if written.methods.len().max(written.addresses.len()) > MAX_ITEMS || written.url.len() > MAX_PATH_BYTES {
             return Err(format!(
                 "this rule is too large; use a URL of up to {MAX_PATH_BYTES} bytes, and lists of up to {MAX_ITEMS}"
@@ -256,7 +256,7 @@ impl HttpRule {
     }
 
     pub fn cite(&self) -> String {
-        let Written { origin, url, is_model, .. } = &self.written;
+        let HttpRuleSpec { origin, url, is_model, .. } = &self.written;
         if *is_model {
             format!("{origin}: model.url \"{}\"", url.trim_end_matches("/**"))
         } else {
@@ -270,7 +270,7 @@ impl HttpRule {
     }
 
     pub(crate) fn describe_terms(&self) -> String {
-        let Written { secret, addresses, .. } = &self.written;
+        let HttpRuleSpec { secret, addresses, .. } = &self.written;
         let secret = secret.as_ref().map(|name| format!(" with secret {name}")).unwrap_or_default();
         let at = if addresses.is_empty() { String::new() } else { format!(" at {}", addresses.join(",")) };
         format!("{secret}{at}")
@@ -333,7 +333,7 @@ impl HttpRule {
     /// Returns a copy that allows no request. The copy still keeps a run from reaching the rule's hosts in any other
     /// way.
     pub fn without_methods(&self) -> Self {
-        Self { written: Written { methods: Vec::new(), ..self.written.clone() }, ..self.clone() }
+        Self { written: HttpRuleSpec { methods: Vec::new(), ..self.written.clone() }, ..self.clone() }
     }
 
     /// Whether this rule allows every path and query that `inner` does.
@@ -348,8 +348,8 @@ impl HttpRule {
 
     /// Returns the deny rule that blocks direct connections to this rule's hosts, so that the run must use the proxy.
     /// Returns `None` if the hosts are a secret's origins, which are not known here.
-    pub fn closing_the_direct_way(&self) -> Option<Rule> {
-        let Written { origin, url, .. } = self.written.clone();
+    pub fn direct_connection_deny(&self) -> Option<Rule> {
+        let HttpRuleSpec { origin, url, .. } = self.written.clone();
         let mut rule = Rule { origin, text: url, ..Rule::default() };
         match &self.site {
             Site::OfSecret => return None,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::http::{HttpRule, Written};
+use crate::model::http::{HttpRule, HttpRuleSpec};
 use crate::model::target::Target;
 
 const MAX_NAME_BYTES: usize = 256;
@@ -33,9 +33,9 @@ impl Model {
 
 impl Server {
     /// Builds and validates a server. `written.url` is the base URL, to which the API's paths are appended.
-    pub(crate) fn new(name: String, written: Written) -> Result<Self, String> {
+    pub(crate) fn new(name: String, written: HttpRuleSpec) -> Result<Self, String> {
         let url = format!("{}{BENEATH}", written.url.trim_end_matches('/'));
-        let rule = HttpRule::try_from(Written { url, methods: vec!["POST".into()], is_model: true, ..written })?;
+        let rule = HttpRule::try_from(HttpRuleSpec { url, methods: vec!["POST".into()], is_model: true, ..written })?;
         let server = Self { name, rule };
         server.check()?;
         Ok(server)

@@ -95,14 +95,14 @@ pub struct Match {
 
 /// The values of the variables `${workspace}`, `~` and `${git_dir}`.
 #[derive(Clone, Copy, Debug)]
-pub struct Places<'a> {
+pub struct PathVariables<'a> {
     pub workspace: &'a Path,
     pub home: &'a Path,
     /// `None` for `host.toml`, because the enforcer would have to trust the caller for this value.
     pub git_dir: Option<&'a Path>,
 }
 
-impl Places<'_> {
+impl PathVariables<'_> {
     /// Splits a rule into the directory that it starts at, and the rest.
     fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {
         let first = components(text).next().unwrap_or_default();
@@ -130,7 +130,7 @@ impl Places<'_> {
 impl Pattern {
     /// Expands a rule's braces and variables into patterns. A leading `@` means an abstract socket only if `sockets` is
     /// true.
-    pub fn expand(text: &str, places: &Places, sockets: bool) -> Result<Vec<Self>, String> {
+    pub fn expand(text: &str, places: &PathVariables, sockets: bool) -> Result<Vec<Self>, String> {
         let one = |text: &String| {
             if text.is_empty() {
                 return Err("this rule is empty; write a path, or `.` for the workspace".into());

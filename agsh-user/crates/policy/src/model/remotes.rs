@@ -1,7 +1,7 @@
 //! Expands `${repository}` in HTTP rules to the workspace's own remotes and the repositories that the caller names.
 
 use crate::error::Error;
-use crate::model::http::{HttpRule, REPOSITORY, Written};
+use crate::model::http::{HttpRule, HttpRuleSpec, REPOSITORY};
 use crate::model::sealed::SealedManifest;
 use crate::model::target::Target;
 
@@ -36,7 +36,7 @@ impl SealedManifest {
     }
 
     /// Copies the `${repository}` rules for each of `urls`. A URL that is not a remote repository's is skipped.
-    pub fn reach_repositories<'a>(&mut self, urls: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
+    pub fn allow_repositories<'a>(&mut self, urls: impl IntoIterator<Item = &'a str>) -> Result<(), Error> {
         let templates: Vec<HttpRule> =
             self.http.iter().filter(|rule| rule.written.url.starts_with(REPOSITORY)).cloned().collect();
         if templates.is_empty() {
@@ -56,7 +56,7 @@ impl SealedManifest {
             let start = format!("${{origin={origin}}}{}{{,.git}}", &address[origin.len()..]);
             for template in &templates {
                 let url = template.written.url.replacen(REPOSITORY, &start, 1);
-                let rule = HttpRule::try_from(Written { url, ..template.written.clone() });
+                let rule = HttpRule::try_from(HttpRuleSpec { url, ..template.written.clone() });
                 self.http.push(
                     rule.map_err(|problem| Error::Invalid(format!("cannot use the repository {target}: {problem}")))?,
                 );
@@ -72,8 +72,8 @@ impl SealedManifest {
         self.repositories.iter().map(String::as_str).find(|known| *known == address)
     }
 
-    /// Like [`Self::reach_repositories`] for the value of `--repository`, but fails if the URL would have no effect.
-    pub fn reach_named_repository(&mut self, url: &str) -> Result<(), Error> {
+    /// Like [`Self::allow_repositories`] for the value of `--repository`, but fails if the URL would have no effect.
+    pub fn allow_named_repository(&mut self, url: &str) -> Result<(), Error> {
         if over_https(url).is_none() {
             return Err(Error::Invalid("--repository takes a URL such as https://example.org/team/app.git".into()));
         }
@@ -82,7 +82,7 @@ impl SealedManifest {
                 "--repository needs a role that reaches one, such as coder or publisher".into(),
             ));
         }
-        self.reach_repositories([url])
+        self.allow_repositories([url])
     }
 
     /// Replaces a child's repositories with those of its parent, whatever remotes the child's own workspace has.
@@ -92,14 +92,14 @@ impl SealedManifest {
         }
         self.http.retain(|rule| rule.only_at.is_none());
         self.repositories.clear();
-        self.reach_repositories(parent.repositories.iter().map(String::as_str))
+        self.allow_repositories(parent.repositories.iter().map(String::as_str))
     }
 
     /// Upgrades a manifest that the first release stored, by narrowing its shipped rules to `${repository}`.
     pub fn narrow_stored_repository_rules(&mut self) -> Result<(), Error> {
         for rule in self.http.iter_mut().filter(|rule| rule.written.origin.starts_with("policies/")) {
             let url = rule.written.url.replacen(ANY_REPOSITORY, REPOSITORY, 1);
-            *rule = Written { url, ..rule.written.clone() }.try_into().map_err(Error::Invalid)?;
+            *rule = HttpRuleSpec { url, ..rule.written.clone() }.try_into().map_err(Error::Invalid)?;
         }
         Ok(())
     }

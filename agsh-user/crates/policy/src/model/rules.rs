@@ -290,7 +290,7 @@ fn has_patterns(held: &List, wanted: &List) -> bool {
 }
 
 /// Whether `held` denies at least what `wanted` does.
-pub fn includes(held: &List, wanted: &List) -> bool {
+pub fn denies_at_least(held: &List, wanted: &List) -> bool {
     (held.kind, held.author) == (wanted.kind, wanted.author)
         && held.carved().all(|pattern| wanted.carved().any(|allowed| allowed == pattern))
         && held.names()[1].iter().all(|name| wanted.names()[1].contains(name))

@@ -149,7 +149,7 @@ impl Target {
     }
 
     /// Returns the URL with the query's values. The run may see it, but it must not be logged.
-    pub fn in_full(&self) -> String {
+    pub fn with_query(&self) -> String {
         format!("{}{}", self.origin, self.path_and_query())
     }
 

@@ -8,7 +8,7 @@ use agsh_sys::path::normalize;
 
 use crate::error::Error;
 use crate::model::address::Block;
-use crate::model::http::{MAX_HTTP_RULES, Written};
+use crate::model::http::{HttpRuleSpec, MAX_HTTP_RULES};
 use crate::model::limits::Limit;
 use crate::model::model_servers::{Model, Server};
 use crate::model::pattern::{MAX_RULE_BYTES, Part, Pattern};
@@ -147,7 +147,7 @@ pub(crate) fn check(sealed: &SealedManifest) -> Result<(), Error> {
         )));
     }
     sealed.model.iter().flat_map(Model::servers).try_for_each(Server::check).map_err(Error::Invalid)?;
-    for Written { origin, reason, .. } in sealed.requests().map(|rule| &rule.written) {
+    for HttpRuleSpec { origin, reason, .. } in sealed.requests().map(|rule| &rule.written) {
         let reason = reason.as_ref().map_or(0, String::len);
         require(
             origin.len() <= 2 * MAX_RULE_BYTES && reason <= MAX_REASON_BYTES,

@@ -39,7 +39,7 @@ impl Ceiling {
     fn check_http(&self, sealed: &SealedManifest) -> Result<(), Error> {
         for rule in sealed.requests() {
             let Some(outer) = &self.http else {
-                let mut reach = rule.closing_the_direct_way().unwrap_or_default();
+                let mut reach = rule.direct_connection_deny().unwrap_or_default();
                 let range = reach.names.first().map_or(EVERY_PORT, |names| names.range);
                 reach.blocks.extend(rule.networks.iter().map(|network| network.on(range)));
                 self.check_network(&[List::new(Kind::Connect, Author::Manifest, vec![reach])]).map_err(|error| {

@@ -17,7 +17,7 @@ use crate::subset::search::Counterexample;
 /// Returns the time until which `child` can hold `requested` in addition to `child_grants`, and still allow no more
 /// than `parent` with `parent_grants`. All of those grants must be in force now. Fails if the child cannot hold it at
 /// all.
-pub fn lasts(
+pub fn grant_expiry(
     child: &SealedManifest,
     child_grants: &[&Grant],
     requested: &RequestedRights,
@@ -31,32 +31,32 @@ pub fn lasts(
     let mut expiry = None;
     for end in ends {
         // The parent's rights are constant from `start` to `end`, and the child's are widest at `start`.
-        let child_grants = child_grants.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.wish);
+        let child_grants = child_grants.iter().filter(|grant| grant.until_nanos > start).map(|grant| &grant.requested);
         let held =
-            parent.widened(parent_grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.wish));
-        match find_counterexample(&declared(&child.widened(child_grants.chain([requested]))), &held)? {
+            parent.widened(parent_grants.iter().filter(|grant| grant.until_nanos >= end).map(|grant| &grant.requested));
+        match find_counterexample(&without_trust_grant(&child.widened(child_grants.chain([requested]))), &held)? {
             None => {
                 start = end;
                 expiry = Some(end);
             }
-            Some(excess) => return expiry.ok_or_else(|| refusal(excess)),
+            Some(excess) => return expiry.ok_or_else(|| above_parent_error(excess)),
         }
     }
     Ok(u64::MAX)
 }
 
-pub fn refusal(Counterexample { rule, example, .. }: Counterexample) -> Error {
+pub fn above_parent_error(Counterexample { rule, example, .. }: Counterexample) -> Error {
     Error::AboveParent { rule, example }
 }
 
-pub fn is_agshs_own_grant(list: &List) -> bool {
+pub fn is_built_in_grant(list: &List) -> bool {
     list.author == Author::BuiltIn && list.kind.grants()
 }
 
 /// Returns `child` without the built-in grant to read the proxy's certificates, which a parent with no proxy lacks.
-pub fn declared(child: &SealedManifest) -> SealedManifest {
+pub fn without_trust_grant(child: &SealedManifest) -> SealedManifest {
     let mut child = child.clone();
-    child.lists.retain(|list| !(is_agshs_own_grant(list) && list.kind == Kind::Read));
+    child.lists.retain(|list| !(is_built_in_grant(list) && list.kind == Kind::Read));
     child
 }
 

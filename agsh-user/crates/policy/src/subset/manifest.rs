@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::model::http::HttpRule;
 use crate::model::limits::Limit;
 use crate::model::model_servers::Model;
-use crate::model::rules::{Kind, includes};
+use crate::model::rules::{Kind, denies_at_least};
 use crate::model::sealed::SealedManifest;
 use crate::subset::network::{blocks, find_excess_address, find_excess_method, find_excess_name, subtract};
 use crate::subset::search::{self, Counterexample, Walk};
@@ -67,7 +67,7 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
         return Ok(Some(excess));
     }
     let has_every_guard =
-        outer.guards_on_changes().all(|list| inner.guards_on_changes().any(|held| includes(held, list)));
+        outer.guards_on_changes().all(|list| inner.guards_on_changes().any(|held| denies_at_least(held, list)));
     if has_every_guard && inner.unguarded().next().is_none() {
         return Ok(None);
     }

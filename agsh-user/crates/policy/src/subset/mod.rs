@@ -6,5 +6,5 @@ pub(crate) mod manifest;
 pub(crate) mod network;
 pub(crate) mod search;
 
-pub use crate::subset::children::{declared, is_agshs_own_grant, lasts, refusal};
+pub use crate::subset::children::{above_parent_error, grant_expiry, is_built_in_grant, without_trust_grant};
 pub use crate::subset::manifest::{cite_verb, find_counterexample};

@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 use crate::model::address::{self, Block};
-use crate::model::pattern::{Pattern, Places};
+use crate::model::pattern::{PathVariables, Pattern};
 use crate::model::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS, Rule};
 use crate::syntax::document::Body;
 use crate::syntax::source::Source;
@@ -10,7 +10,7 @@ use crate::syntax::values::Entry;
 
 impl List {
     /// Builds all lists of one parsed file.
-    pub fn all_in(source: &Source, body: &Body, author: Author, places: &Places) -> Result<Vec<Self>, Error> {
+    pub fn all_in(source: &Source, body: &Body, author: Author, places: &PathVariables) -> Result<Vec<Self>, Error> {
         let mut remaining = MAX_PATTERNS;
         let mut lists = Vec::new();
         for (&kind, entries) in &body.lists {
@@ -60,7 +60,7 @@ impl List {
     }
 }
 
-fn expand(kind: Kind, source: &Source, entry: &Entry, places: &Places) -> Result<Rule, String> {
+fn expand(kind: Kind, source: &Source, entry: &Entry, places: &PathVariables) -> Result<Rule, String> {
     let text = entry.text.strip_prefix('!').map_or(entry.text.as_str(), str::trim_start);
     let mut rule = Rule {
         origin: source.origin(entry.span.start),

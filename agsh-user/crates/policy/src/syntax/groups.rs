@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use agsh_base::hash;
 
 use crate::error::Error;
-use crate::model::pattern::{Places, Subject};
+use crate::model::pattern::{PathVariables, Subject};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::syntax::document::Body;
 use crate::syntax::source::Source;
@@ -43,7 +43,7 @@ pub(crate) fn version() -> String {
 }
 
 /// Returns the lists of one group. Every start needs them, so the files are parsed only once per process.
-pub fn group(name: &str, places: &Places, author: Author) -> Result<Vec<List>, Error> {
+pub fn group(name: &str, places: &PathVariables, author: Author) -> Result<Vec<List>, Error> {
     static PARSED: OnceLock<Result<Vec<(Source, Body)>, String>> = OnceLock::new();
     let parse = |(name, text): &(&str, &str)| {
         let source = Source::new(format!("policies/guards/{name}.toml"), text);
@@ -57,7 +57,7 @@ pub fn group(name: &str, places: &Places, author: Author) -> Result<Vec<List>, E
 }
 
 /// Returns carve-outs for the directories in which dependencies are unpacked, except any that contains the workspace.
-pub fn dependencies(places: &Places) -> Result<Vec<Rule>, Error> {
+pub fn dependencies(places: &PathVariables) -> Result<Vec<Rule>, Error> {
     let workspace = Subject::path(places.workspace);
     let mut rules: Vec<Rule> =
         group(DEPENDENCIES, places, Author::Guard)?.into_iter().flat_map(|list| list.rules).collect();
@@ -71,7 +71,7 @@ pub fn dependencies(places: &Places) -> Result<Vec<Rule>, Error> {
 /// Returns the guards that do not depend on which files exist. The enforcer adds any that a caller left out.
 pub fn lists(workspace: &Path, home: &Path) -> Result<Vec<List>, Error> {
     let git_dir = workspace.join(".git");
-    let places = Places { workspace, home, git_dir: Some(&git_dir) };
+    let places = PathVariables { workspace, home, git_dir: Some(&git_dir) };
     let mut lists = Vec::new();
     for (name, _) in
         GROUPS.iter().filter(|(name, _)| ![HISTORY, SECRETS, LAYOUT, SUBMODULES, DEPENDENCIES].contains(name))

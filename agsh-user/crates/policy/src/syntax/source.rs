@@ -58,7 +58,7 @@ impl Source {
     }
 
     /// Converts a JSON object with the structure of a manifest to TOML. The object may omit `version`.
-    pub fn of_json(manifest: &serde_json::Map<String, serde_json::Value>) -> Result<Self, Error> {
+    pub fn from_json(manifest: &serde_json::Map<String, serde_json::Value>) -> Result<Self, Error> {
         let mut manifest = manifest.clone();
         manifest.entry("version").or_insert(1.into());
         let text = toml::to_string(&manifest)

@@ -6,7 +6,7 @@ use toml::de::DeTable;
 
 use crate::error::{Error, suggest};
 use crate::model::egress::{EgressSettings, MAX_ADMIT_SECONDS};
-use crate::model::http::{HttpRule, MAX_HTTP_RULES, Written, check_secret_name, parse_method};
+use crate::model::http::{HttpRule, HttpRuleSpec, MAX_HTTP_RULES, check_secret_name, parse_method};
 use crate::model::limits::parse_duration;
 use crate::model::model_servers::{Model, Server};
 use crate::model::pattern::MAX_RULE_BYTES;
@@ -51,12 +51,12 @@ impl Source {
                 methods
             }
         };
-        HttpRule::try_from(Written { methods, ..written })
+        HttpRule::try_from(HttpRuleSpec { methods, ..written })
             .map_err(|problem| self.error(url, &format!("in `net.http`: {problem}")))
     }
 
     /// Reads the keys that an HTTP rule and a model server share. Also returns the position of the URL.
-    fn destination(&self, item: &Value, table: &DeTable) -> Result<(Written, Range<usize>), Error> {
+    fn destination(&self, item: &Value, table: &DeTable) -> Result<(HttpRuleSpec, Range<usize>), Error> {
         let text = |key: &str, max_bytes| {
             table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()
         };
@@ -69,13 +69,13 @@ impl Source {
             check_secret_name(name).map_err(|problem| self.error(value.span(), &problem))?;
         }
         let addresses = table.get("addresses").map(|value| self.names("addresses", value, |_| Ok(())));
-        let written = Written {
+        let written = HttpRuleSpec {
             origin: self.origin(url.span().start),
             url: self.string("url", url, MAX_RULE_BYTES)?.into(),
             secret,
             addresses: addresses.transpose()?.unwrap_or_default(),
             reason: text("reason", MAX_REASON_BYTES)?,
-            ..Written::default()
+            ..HttpRuleSpec::default()
         };
         Ok((written, url.span()))
     }

@@ -62,7 +62,7 @@ impl Chats {
         principal: &Principal,
         turn: Turn,
     ) -> Result<EventStream<TurnEvent>, ControlError> {
-        principal.needs(Scope::Chat)?;
+        principal.require_scope(Scope::Chat)?;
         let session = match turn {
             Turn::New(messages) => self.begin(control, principal, messages).await?,
             Turn::Resume { request_id, approved, seconds } => {
@@ -88,9 +88,9 @@ impl Chats {
         messages: Vec<Value>,
     ) -> Result<Session, ControlError> {
         let conversation = format!("{}\n", Value::from(messages));
-        let started = match control.talk(principal, conversation.clone()).await {
+        let started = match control.start_chat(principal, conversation.clone()).await {
             Err(ControlError::Exhausted(_)) if lock(&self.0).remove_oldest(&principal.name) => {
-                control.talk(principal, conversation).await
+                control.start_chat(principal, conversation).await
             }
             other => other,
         };
@@ -109,7 +109,7 @@ impl Chats {
         let key = (principal.name.clone(), id.clone());
         let gone = || ControlError::NotFound(format!("no chat of yours waits at {}; send a new message", quoted(&id)));
         let run = lock(&self.0).get(&key).and_then(|session| session.run).ok_or_else(gone)?;
-        let request = control.request_of(run, &id).ok_or_else(gone)?;
+        let request = control.request_of_run(run, &id).ok_or_else(gone)?;
         let CapabilityRequest { status, note, .. } = match approved {
             Some(true) if request.status == PENDING => {
                 control
@@ -125,7 +125,7 @@ impl Chats {
         } else {
             format!("The request is now {status}. {note}")
         };
-        session.chat.deputy.tell(&format!("{}\n", text::printable(message.trim_end()))).await?;
+        session.chat.launcher.send(&format!("{}\n", text::printable(message.trim_end()))).await?;
         Ok(session)
     }
 
@@ -147,15 +147,15 @@ impl Chats {
         let mut last = None;
         let mut last_stderr = String::new();
         loop {
-            match session.chat.deputy.hear().await {
+            match session.chat.launcher.recv().await {
                 Report::Started(run) => {
                     session.run = Some(run);
                     emit(TurnEvent::Started(run)).await;
                 }
-                Report::Out(line) => match serde_json::from_str(&line) {
+                Report::Stdout(line) => match serde_json::from_str(&line) {
                     Ok(step @ (Step::Answer { .. } | Step::Failed { .. })) => last = Some(step),
                     Ok(Step::Asked { request_id, call_id }) => {
-                        let Some(request) = session.run.and_then(|run| control.request_of(run, &request_id)) else {
+                        let Some(request) = session.run.and_then(|run| control.request_of_run(run, &request_id)) else {
                             return TurnEvent::Step(failed("the run waits for a request that it has not made".into()));
                         };
                         let expires_unix_nano = self.park(control, principal, request_id, session);
@@ -164,7 +164,7 @@ impl Chats {
                     Ok(step) => emit(TurnEvent::Step(step)).await,
                     Err(_) => return TurnEvent::Step(failed("the run said more at once than a chat can carry".into())),
                 },
-                Report::Err(line) => last_stderr = format!(": {}", text::clip(line.trim())),
+                Report::Stderr(line) => last_stderr = format!(": {}", text::clip(line.trim())),
                 Report::Ended(code) => {
                     return TurnEvent::Step(
                         last.unwrap_or_else(|| failed(format!("the run ended with status {code}{last_stderr}"))),
@@ -184,7 +184,7 @@ impl Chats {
         let began = session.began;
         let ticket = lock(&self.0).add((principal.name.clone(), request_id), session, began);
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(INTERRUPT_TIMEOUT, control.lapsed(&principal)).await;
+            let _ = tokio::time::timeout(INTERRUPT_TIMEOUT, control.wait_until_rights_end(&principal)).await;
             lock(&chats.0).remove(ticket);
         });
         clock::now_unix_nano().saturating_add(INTERRUPT_TIMEOUT.as_nanos().try_into().unwrap_or(0))

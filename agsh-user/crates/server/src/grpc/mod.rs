@@ -13,7 +13,7 @@ pub(crate) mod tests;
 pub(crate) mod triggers;
 
 use agsh_api::proto;
-use agsh_broker::control::in_time;
+use agsh_broker::control::with_request_timeout;
 use agsh_broker::{ControlApi, ControlError};
 use axum::extract::State;
 use axum::middleware::{Next, from_fn_with_state};
@@ -102,7 +102,7 @@ async fn identify(
             if request.uri().path() == "/agsh.v1.Audit/Verify" {
                 return next.run(request).await;
             }
-            in_time(next.run(request)).await.unwrap_or_else(|why| Status::from(why).into_http())
+            with_request_timeout(next.run(request)).await.unwrap_or_else(|why| Status::from(why).into_http())
         }
         Err(why) => Status::from(why).into_http(),
     }

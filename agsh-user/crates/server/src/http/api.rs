@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event};
 use agsh_api::render;
-use agsh_broker::{ControlError, News, Principal, RunDetails, Scope};
+use agsh_broker::{BoardUpdate, ControlError, Principal, RunDetails, Scope};
 use axum::Extension;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
@@ -43,7 +43,7 @@ fn event_json(mut event: Event) -> Value {
 }
 
 pub(crate) async fn me(Extension(principal): Authenticated) -> Response {
-    let scopes = Scope::ALL.iter().filter(|(scope, _)| principal.needs(*scope).is_ok()).map(|(_, name)| name);
+    let scopes = Scope::ALL.iter().filter(|(scope, _)| principal.require_scope(*scope).is_ok()).map(|(_, name)| name);
     reply::json(&json!({
         "name": principal.name,
         "uid": principal.uid,
@@ -56,7 +56,7 @@ pub(crate) async fn me(Extension(principal): Authenticated) -> Response {
 
 pub(crate) async fn runs(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
     // Past runs are read from the log, so listing them needs the scope to read events.
-    Ok(reply::json(&state.control.runs(&principal, principal.needs(Scope::EventsRead).is_ok()).await?))
+    Ok(reply::json(&state.control.runs(&principal, principal.require_scope(Scope::EventsRead).is_ok()).await?))
 }
 
 pub(crate) async fn run(
@@ -64,7 +64,7 @@ pub(crate) async fn run(
     Extension(principal): Authenticated,
     Path(id): Path<String>,
 ) -> Reply {
-    let RunDetails { run, manifest, not_enforced, spent } = state.control.dossier(&principal, &id).await?;
+    let RunDetails { run, manifest, not_enforced, spent } = state.control.run_details(&principal, &id).await?;
     let manifest =
         serde_json::from_str::<Value>(&manifest).map_err(|error| ControlError::Damaged(error.to_string()))?;
     Ok(reply::json(&json!({ "run": run, "manifest": manifest, "not_enforced": not_enforced, "spent": spent })))
@@ -126,11 +126,11 @@ pub(crate) async fn stream(
     };
     let frame = |name, data: Value| sse::Event::default().event(name).data(reply::printable(data).to_string());
     let frames = state.control.watch(&principal, last, query?.allowed)?.map(move |update| match update {
-        Ok(News::Event(event)) => {
+        Ok(BoardUpdate::Event(event)) => {
             let seq = event.seq.to_string();
             frame("event", event_json(*event)).id(seq)
         }
-        Ok(News::Requests) => frame("requests", json!({})),
+        Ok(BoardUpdate::Requests) => frame("requests", json!({})),
         Err(error) => frame("end", json!({ "error": error.to_string() })),
     });
     // `ready` tells the client that the subscription is active. It can then fetch the current state without missing a

@@ -43,7 +43,7 @@ async fn take_turn(
     principal: &Principal,
     input: Input,
 ) -> Result<EventStream<TurnEvent>, ControlError> {
-    principal.needs(Scope::Chat)?;
+    principal.require_scope(Scope::Chat)?;
     state.chats.take_turn(&state.control, principal, input.into_turn().map_err(ControlError::Invalid)?).await
 }
 

@@ -107,11 +107,11 @@ impl ListenerState {
         let sessions = if headers.contains_key(header::AUTHORIZATION) { Vec::new() } else { self.sessions(headers) };
         let Some((last, others)) = sessions.split_last() else { return remote.bearer(&self.control, headers).await };
         for session in others {
-            if let Ok(principal) = remote.record_auth(self.control.logged_in(&remote.peer, session).await) {
+            if let Ok(principal) = remote.record_auth(self.control.authenticate_login(&remote.peer, session).await) {
                 return Ok(principal);
             }
         }
-        remote.record_auth(self.control.logged_in(&remote.peer, last).await)
+        remote.record_auth(self.control.authenticate_login(&remote.peer, last).await)
     }
 }
 
@@ -126,7 +126,7 @@ pub(crate) async fn identify(
     request.extensions_mut().insert(principal);
     // Only `/api/` has a timeout. A chat response takes as long as its run does.
     if request.uri().path().starts_with("/api/") {
-        return Ok(control::in_time(next.run(request)).await?);
+        return Ok(control::with_request_timeout(next.run(request)).await?);
     }
     Ok(next.run(request).await)
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use agsh_api::http::bearer_token;
-use agsh_broker::Proof;
+use agsh_broker::WebhookAuth;
 use axum::Extension;
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
@@ -25,8 +25,9 @@ pub(crate) async fn call(
     body: Result<Bytes, BytesRejection>,
 ) -> Reply {
     let body = body.map_err(|rejection| HttpError(rejection.status(), rejection.body_text()))?;
-    let signature = || headers.get("x-hub-signature-256")?.to_str().ok()?.strip_prefix("sha256=").map(Proof::Signature);
-    let proof = bearer_token(&headers).map(Proof::Secret).or_else(signature).unwrap_or(Proof::None);
+    let signature =
+        || headers.get("x-hub-signature-256")?.to_str().ok()?.strip_prefix("sha256=").map(WebhookAuth::Signature);
+    let proof = bearer_token(&headers).map(WebhookAuth::Secret).or_else(signature).unwrap_or(WebhookAuth::None);
     remote.record_auth(state.control.call_webhook(&remote.peer, (uid, &name), &proof, &body).await)?;
     Ok((StatusCode::ACCEPTED, reply::json(&json!({}))).into_response())
 }

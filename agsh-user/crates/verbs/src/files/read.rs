@@ -2,7 +2,7 @@
 
 use agsh_api::verb_spec::Media;
 use agsh_jobs::binary::Binary;
-use agsh_jobs::details::{FileFacts, FileRead, Kind, Listing, Part};
+use agsh_jobs::details::{FileMetadata, FileRead, Kind, Listing, ReadRange};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -72,7 +72,7 @@ impl Verb for ReadFile {
             return Err(Failure::Error("a negative `line` counts from the end, so it takes no `offset`".into()));
         }
         let max_bytes = if base64 { MAX_MEDIA_BYTES } else { MAX_TEXT_BYTES };
-        let job = Job::ReadFile { path: path.clone(), part: Part { offset, line, lines, max_bytes, base64 } };
+        let job = Job::ReadFile { path: path.clone(), part: ReadRange { offset, line, lines, max_bytes, base64 } };
         let FileRead { content, binary, size, truncated, next_offset } = call.run_job(&job).await?.value;
         Ok(Excerpt { path, content, size, binary: binary.is_some(), description: binary, truncated, next_offset })
     }
@@ -210,7 +210,7 @@ impl Verb for FileInfo {
 
     async fn call(self, call: &Call) -> Result<Info, Failure> {
         let path = self.target(call);
-        let FileFacts { kind, size, mode, modified_unix_seconds, created_unix_seconds, link, content } =
+        let FileMetadata { kind, size, mode, modified_unix_seconds, created_unix_seconds, link, content } =
             call.run_job(&Job::FileFacts { path: path.clone() }).await?.value;
         let time = |seconds| {
             jiff::Timestamp::from_second(seconds).map_or_else(|_| format!("@{seconds}"), |time| time.to_string())

@@ -1,6 +1,6 @@
 //! Verbs that search a directory tree.
 
-use agsh_jobs::details::{Found, FoundFile, FoundLine, Scope, Search};
+use agsh_jobs::details::{Found, FoundFile, FoundLine, Search, SearchScope};
 use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,11 +19,11 @@ const MAX_CONTEXT_LINES: usize = 20;
 const MAX_EXCLUDES: usize = 100;
 const MAX_PATTERN_BYTES: usize = 16 << 10;
 
-fn scope(path: String, glob: Option<String>, exclude: Vec<String>, ignored: bool) -> Result<Scope, Failure> {
+fn scope(path: String, glob: Option<String>, exclude: Vec<String>, ignored: bool) -> Result<SearchScope, Failure> {
     if exclude.len() > MAX_EXCLUDES {
         return Err(Failure::Error(format!("`exclude` may have {MAX_EXCLUDES} globs")));
     }
-    Ok(Scope { path, glob: glob.filter(|glob| !glob.is_empty()), exclude, depth: None, ignored })
+    Ok(SearchScope { path, glob: glob.filter(|glob| !glob.is_empty()), exclude, depth: None, ignored })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -63,7 +63,8 @@ impl Verb for FindFiles {
     }
 
     async fn call(self, call: &Call) -> Result<Files, Failure> {
-        let scope = Scope { depth: self.depth, ..scope(self.target(call), self.glob, self.exclude, self.ignored)? };
+        let scope =
+            SearchScope { depth: self.depth, ..scope(self.target(call), self.glob, self.exclude, self.ignored)? };
         let Found { items, truncated, skipped } = call.run_job(&Job::Find(scope)).await?.value;
         Ok(Files { entries: items, truncated, skipped })
     }

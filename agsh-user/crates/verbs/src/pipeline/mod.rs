@@ -169,7 +169,7 @@ impl PipelineOutput {
             Step::Filter(filter) => {
                 let arguments = json!({ "field": filter.field });
                 let filter = filter.clone();
-                self.reshape(call, "filter", arguments, move |_| async move {
+                self.transform(call, "filter", arguments, move |_| async move {
                     filter.apply(items(input, list)).await.map(Value::from)
                 })
                 .await?
@@ -180,7 +180,7 @@ impl PipelineOutput {
             Step::Jq(filter) => {
                 let arguments = json!({ "filter": filter });
                 let filter = filter.clone();
-                self.reshape(call, "jq", arguments, |call| async move { jq::run(&call, &filter, Some(input)).await })
+                self.transform(call, "jq", arguments, |call| async move { jq::run(&call, &filter, Some(input)).await })
                     .await?
             }
         };
@@ -188,7 +188,7 @@ impl PipelineOutput {
     }
 
     /// Runs `work` as a separate call, so that it is charged, logged and timed like any other.
-    async fn reshape<F: Future<Output = Result<Value, Failure>> + Send + 'static>(
+    async fn transform<F: Future<Output = Result<Value, Failure>> + Send + 'static>(
         &mut self,
         call: &Call,
         name: &'static str,
@@ -197,8 +197,8 @@ impl PipelineOutput {
     ) -> Result<Value, Failure> {
         let answer = |result| Answer { fields: Object::from_iter([("result".into(), result)]), ..Answer::default() };
         let work = Box::new(move |call| work(call).map_ok(answer).boxed());
-        let prepared = Prepared { target: String::new(), timeout: None, winds_up: false, work };
-        let mut fields = call.steps.reshape(name, object(arguments), prepared).await?;
+        let prepared = Prepared { target: String::new(), timeout: None, handles_deadline: false, work };
+        let mut fields = call.steps.transform(name, object(arguments), prepared).await?;
         self.calls += 1;
         Ok(fields.remove("result").unwrap_or_default())
     }

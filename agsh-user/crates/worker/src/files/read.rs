@@ -8,7 +8,7 @@ use std::path::Path;
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_jobs::binary::{self, Binary};
-use agsh_jobs::details::{FileFacts, FileRead, Part};
+use agsh_jobs::details::{FileMetadata, FileRead, ReadRange};
 use agsh_jobs::job::Failure;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 
@@ -108,7 +108,7 @@ pub(crate) fn read(
     path_check: &PathCheck,
     limiter: &JobLimiter<'_>,
     path: &Path,
-    part: &Part,
+    part: &ReadRange,
 ) -> Result<FileRead, Failure> {
     let read = || {
         let (mut source, size) = open(path_check, path)?;
@@ -159,7 +159,7 @@ pub(crate) fn read(
 }
 
 /// Returns the metadata of `path`. A final symlink is described itself, and not followed.
-pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &Path) -> Result<FileFacts, Failure> {
+pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &Path) -> Result<FileMetadata, Failure> {
     let inspect = || {
         let is_link = path.is_symlink();
         let pinned = if is_link {
@@ -179,7 +179,7 @@ pub(crate) fn metadata(path_check: &PathCheck, limiter: &JobLimiter<'_>, path: &
             None
         };
         let link = if is_link { Some(text::from_path(fs::read_link(&pinned.path)?)) } else { None };
-        Ok(FileFacts {
+        Ok(FileMetadata {
             kind: kind_of(metadata.file_type()),
             size: metadata.len(),
             mode: metadata.mode() & 0o7777,

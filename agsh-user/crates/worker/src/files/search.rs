@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 
 use agsh_base::text;
-use agsh_jobs::details::{Found, FoundFile, FoundLine, Kind, Scope, Search};
+use agsh_jobs::details::{Found, FoundFile, FoundLine, Kind, Search, SearchScope};
 use agsh_jobs::job::Failure;
 use grep_matcher::{LineTerminator, Matcher as _};
 use grep_regex::{RegexMatcher, RegexMatcherBuilder};
@@ -24,7 +24,11 @@ const MAX_LINE_BYTES: usize = 16 << 20;
 /// How much of a long line is shown around its match.
 const SHOWN_BYTES: usize = 400;
 
-pub(crate) fn find(worker: &Worker, limiter: &JobLimiter<'_>, scope: &Scope) -> Result<Found<FoundFile>, Failure> {
+pub(crate) fn find(
+    worker: &Worker,
+    limiter: &JobLimiter<'_>,
+    scope: &SearchScope,
+) -> Result<Found<FoundFile>, Failure> {
     walk(worker, limiter, scope, |path, kind, collector| {
         let size = if kind == Kind::File { Some(path.symlink_metadata()?.len()) } else { None };
         let name = text::from_path(path.file_name().unwrap_or_default());

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use agsh_base::text;
 use agsh_common::rights::Rights;
-use agsh_jobs::details::{Found, Kind, Scope};
+use agsh_jobs::details::{Found, Kind, SearchScope};
 use agsh_jobs::job::Failure;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use ignore::overrides::{Override, OverrideBuilder};
@@ -77,7 +77,7 @@ fn layers_above(worker: &Worker, root: &Path) -> Layers {
     above.into_iter().rev().fold(None, |layers, directory| add_layer(&worker.children.path_check, directory, layers))
 }
 
-fn globs(scope: &Scope) -> Result<Override, Failure> {
+fn globs(scope: &SearchScope) -> Result<Override, Failure> {
     let invalid = |why: &dyn std::fmt::Display| Failure::new(format!("a glob is not valid: {why}"));
     let mut globs = OverrideBuilder::new(".");
     let wanted = scope.glob.iter().map(|glob| ("", glob));
@@ -115,7 +115,7 @@ impl<T> Collector<T> {
 pub(crate) fn walk<T>(
     worker: &Worker,
     limiter: &JobLimiter<'_>,
-    scope: &Scope,
+    scope: &SearchScope,
     mut visit: impl FnMut(&Path, Kind, &mut Collector<T>) -> io::Result<ControlFlow<()>>,
 ) -> Result<Found<T>, Failure> {
     let path_check = &worker.children.path_check;

@@ -5,7 +5,7 @@ use std::io::IoSliceMut;
 use std::os::unix::ffi::OsStringExt as _;
 use std::path::PathBuf;
 
-use agsh_sandbox::UNPACK;
+use agsh_sandbox::TAR_CREATE_FLAGS;
 use agsh_sys::notify::Call;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
@@ -67,7 +67,7 @@ impl Request {
             libc::SYS_rmdir => (Operation::Rmdir, None, path(0)?),
             libc::SYS_openat => {
                 let operation = match number(2).cast_signed() {
-                    UNPACK => Operation::Unpack,
+                    TAR_CREATE_FLAGS => Operation::Unpack,
                     flags if flags & libc::O_TRUNC != 0 => Operation::Create,
                     flags if flags & libc::O_EXCL != 0 => Operation::CheckOut { mode: number(3) },
                     _ => Operation::Touch,

@@ -9,8 +9,8 @@ use agsh_api::proto::event::Kind;
 use agsh_api::result_limit::ResultLimit;
 use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_compare::{IDS, RunHistory, canonical};
-use agsh_credentials::MARK;
+use agsh_compare::{ID_FIELDS, RunHistory, canonical};
+use agsh_credentials::REDACTED;
 use agsh_ipc::run::{RunId, Tier};
 use agsh_launch::{PolicyFlags, RunFlags, Work, start_run};
 use agsh_mcp::{Bridge, Verbs as _};
@@ -50,11 +50,11 @@ pub(crate) async fn run(
         "cannot rebuild the [model] or [engine] of the run's manifest from the log; name it with --manifest"
     );
     ensure!(
-        past_manifest.is_none() || !history.started.manifest.contains(MARK),
+        past_manifest.is_none() || !history.started.manifest.contains(REDACTED),
         "the log leaves out the values of env.set and any credential in the run's manifest; name it with --manifest"
     );
     ensure!(
-        !history.started.command.iter().any(|word| word.contains(MARK)),
+        !history.started.command.iter().any(|word| word.contains(REDACTED)),
         "cannot do the run again: the log leaves a credential out of its command"
     );
     let workspace = text::from_os(flags.workspace.as_deref().unwrap_or(".".as_ref()));
@@ -121,7 +121,7 @@ fn arguments(call: &CallStarted) -> Result<Map<String, Value>, String> {
     if arguments.contains_key("sha256") {
         return Err("its arguments were too long to log".into());
     }
-    if call.arguments.contains(MARK) || call.target.contains(MARK) {
+    if call.arguments.contains(REDACTED) || call.target.contains(REDACTED) {
         return Err("the log leaves a credential out of its arguments".into());
     }
     // The logged target is the URL without the values of its query, so it is the whole URL if there was no query.
@@ -167,7 +167,7 @@ async fn repeat_calls(bridge: &Bridge, calls: Vec<RecordedCall>) {
             }
         }
         let outcome = bridge.call(verb, arguments, ResultLimit::default(), None).await.structured;
-        for key in IDS {
+        for key in ID_FIELDS {
             if let (Some(old), Some(new)) = (result.get(key), outcome.get(key)) {
                 ids.push((key, old.clone(), new.clone()));
             }

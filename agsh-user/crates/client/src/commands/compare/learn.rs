@@ -9,7 +9,7 @@ use agsh_base::home::Home;
 use agsh_base::output::{self, print_error};
 use agsh_compare::learn::learn;
 use agsh_compare::{Learned, Verdict, attempts, canonical};
-use agsh_credentials::{MARK, find};
+use agsh_credentials::{REDACTED, find};
 use agsh_manifest::AccessQuery;
 use anyhow::{Context as _, ensure};
 use serde::Serialize;
@@ -51,7 +51,7 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
     require_workspace(&workspace)?;
     let (attempts, trace) = attempts::read(&history, &workspace);
     // Redact the command here too, because a log written by the first release has it unredacted.
-    let command = find::hide_in_command(&history.started.command, |_| Vec::new());
+    let command = find::redact_command(&history.started.command, |_| Vec::new());
     let command: String = render::command(&command).chars().take(TITLE_CHARS).collect();
     let own = canonical::parse(&history.started.manifest, Some(&workspace))?;
     let mut learned = learn(&trace, &own, home, &format!("Learned from run {}: {command}", history.run_id))?;
@@ -59,14 +59,14 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
     if own.canonical() != history.started.manifest && args.past.workspace.is_none() {
         learned.warnings.push("the run's manifest has settings that are not learned; copy them by hand".into());
     }
-    if learned.manifest.lines().skip(1).any(|line| line.contains(MARK)) {
-        learned.warnings.push(format!("write a wildcard where the manifest has {MARK}"));
+    if learned.manifest.lines().skip(1).any(|line| line.contains(REDACTED)) {
+        learned.warnings.push(format!("write a wildcard where the manifest has {REDACTED}"));
     }
     if trace.allowed.contains(&AccessQuery::Verb("spawn_agent".into())) {
         learned.warnings.push("a child must lie inside its parent, so add what the run's children hold".into());
     }
-    let denied = attempts.iter().filter(|it| it.fate == Verdict::Denied && !trace.allowed.contains(&it.want));
-    let report = Report { denied: denied.map(|it| it.want.to_string()).collect(), learned };
+    let denied = attempts.iter().filter(|it| it.verdict == Verdict::Denied && !trace.allowed.contains(&it.query));
+    let report = Report { denied: denied.map(|it| it.query.to_string()).collect(), learned };
 
     if let Some(path) = &args.output {
         let written =

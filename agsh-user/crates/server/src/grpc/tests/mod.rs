@@ -55,8 +55,9 @@ impl TestServer {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let _inside = runtime.enter();
         let listener = UnixListener::bind(self.home.grpc_socket()).unwrap();
-        let connections =
-            connection::local(listener, self.control.visits(), move |_| caller.clone().map_err(ControlError::Denied));
+        let connections = connection::local(listener, self.control.open_connections(), move |_| {
+            caller.clone().map_err(ControlError::Denied)
+        });
         runtime.spawn(grpc::serve(connections, self.control.clone()));
         self.runtime = Some(runtime);
     }

@@ -10,13 +10,13 @@ use agsh_sys::namespace::OwnIds;
 use landlock::ABI;
 
 use crate::abi;
-use crate::covers::Covers;
+use crate::mounts::RestrictingMounts;
 use crate::paths::{SHARED_MEMORY, is_excluded_from, rights_of};
 use crate::ports::Ports;
 
 /// Whether the kernel would refuse an `access` that `evaluator` denies, in a Landlock-tier run started now on this
 /// host. If not, only the verbs enforce the denial. Call this as the run's user.
-pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
+pub fn landlock_enforces(evaluator: &Evaluator, access: &Access) -> Result<bool> {
     let abi = abi::abi()?;
     match access {
         Access::Abstract(_) => Ok(abi >= ABI::V6),
@@ -36,7 +36,7 @@ pub fn landlock_holds(evaluator: &Evaluator, access: &Access) -> Result<bool> {
             let would_be_covered = *need == Rights::READ && !path.exists();
             Ok(would_be_covered
                 || evaluator.sealed().private_dir_of(path).is_some()
-                || Covers::find(evaluator)?.take(path, *need))
+                || RestrictingMounts::find(evaluator)?.denies(path, *need))
         }
     }
 }
@@ -101,7 +101,7 @@ mod tests {
         };
         let evaluator = Evaluator::new(seal::seal(&request, &Home::at(&top.join("agsh"))).unwrap().0).unwrap();
         let is_enforced =
-            |name| landlock_holds(&evaluator, &Access::Path { path: top.join(name), need: Rights::WRITE }).unwrap();
+            |name| landlock_enforces(&evaluator, &Access::Path { path: top.join(name), need: Rights::WRITE }).unwrap();
         assert_eq!(["work/old.key", "work/new.key", "outside"].map(is_enforced), [true, false, true]);
     }
 }

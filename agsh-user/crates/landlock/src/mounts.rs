@@ -16,14 +16,14 @@ const ANY_NAME: &str = "\u{1}";
 
 /// The restriction that a mount puts on a file or a directory tree. Mounts are made in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cover {
+pub enum MountRestriction {
     NoExec,
     ReadOnly,
     /// The path is replaced by an empty file or directory that nobody may open.
     Hidden,
 }
 
-impl Cover {
+impl MountRestriction {
     /// Returns the mount that enforces a rule of this kind, if any can.
     pub fn of(kind: Kind) -> Option<Self> {
         match kind {
@@ -45,9 +45,9 @@ impl Cover {
 
 /// The mounts that a run needs, with their paths.
 #[derive(Default)]
-pub struct Covers(BTreeSet<(Cover, PathBuf)>);
+pub struct RestrictingMounts(BTreeSet<(MountRestriction, PathBuf)>);
 
-impl Covers {
+impl RestrictingMounts {
     /// Finds the mounts for a manifest. It reads the files that the manifest names, so it must be called as the run's
     /// user.
     pub fn find(evaluator: &Evaluator) -> Result<Self> {
@@ -61,14 +61,14 @@ impl Covers {
         Ok(finder.covers)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &(Cover, PathBuf)> {
+    pub fn iter(&self) -> impl Iterator<Item = &(MountRestriction, PathBuf)> {
         self.0.iter()
     }
 
     /// Whether a mount at or above `path` removes any of the rights in `need`.
-    pub fn take(&self, path: &Path, need: Rights) -> bool {
+    pub fn denies(&self, path: &Path, need: Rights) -> bool {
         let is_on_the_way = |cover| path.ancestors().any(|above| self.0.contains(&(cover, above.into())));
-        [Cover::Hidden, Cover::ReadOnly, Cover::NoExec]
+        [MountRestriction::Hidden, MountRestriction::ReadOnly, MountRestriction::NoExec]
             .into_iter()
             .any(|cover| cover.removed_rights().intersects(need) && is_on_the_way(cover))
     }
@@ -78,7 +78,7 @@ struct Finder<'a> {
     evaluator: &'a Evaluator,
     rules: &'a [PathRule],
     entries_left: usize,
-    covers: Covers,
+    covers: RestrictingMounts,
 }
 
 impl Finder<'_> {
@@ -86,7 +86,7 @@ impl Finder<'_> {
     fn candidates(&mut self) -> Result<BTreeSet<PathBuf>> {
         let mut found = BTreeSet::new();
         let restricts = |rule: &&PathRule| {
-            if rule.is_carve_out { rule.kind == Kind::Write } else { Cover::of(rule.kind).is_some() }
+            if rule.is_carve_out { rule.kind == Kind::Write } else { MountRestriction::of(rule.kind).is_some() }
         };
         // `refs/agsh` gets no mount, because git locks these refs whenever it packs refs or expires reflogs.
         let is_lockable = |rule: &&PathRule| rule.prefix.ends_with("refs/agsh");
@@ -117,10 +117,12 @@ impl Finder<'_> {
     fn add_mounts(&mut self, path: &Path) -> Result<Vec<PathBuf>> {
         let Ok(found) = path.symlink_metadata() else { return Ok(Vec::new()) };
         let mut has_exception = false;
-        for (cover, need) in
-            [(Cover::Hidden, Rights::READ), (Cover::ReadOnly, Rights::WRITE), (Cover::NoExec, Rights::EXEC)]
-        {
-            if self.covers.take(path, need) || !self.needs_mount(cover, path, &found) {
+        for (cover, need) in [
+            (MountRestriction::Hidden, Rights::READ),
+            (MountRestriction::ReadOnly, Rights::WRITE),
+            (MountRestriction::NoExec, Rights::EXEC),
+        ] {
+            if self.covers.denies(path, need) || !self.needs_mount(cover, path, &found) {
                 continue;
             }
             if found.is_dir() && self.has_exception_beneath(path, need) {
@@ -132,25 +134,25 @@ impl Finder<'_> {
         if has_exception { self.list(path) } else { Ok(Vec::new()) }
     }
 
-    fn needs_mount(&self, cover: Cover, path: &Path, found: &Metadata) -> bool {
+    fn needs_mount(&self, cover: MountRestriction, path: &Path, found: &Metadata) -> bool {
         let is_granted =
             |kind| self.rules.iter().any(|rule| rule.kind == kind && !rule.is_carve_out && rule.covers(path));
         let refuses = |path: &Path, need| !self.evaluator.decide_on_host(path, need).allowed;
         match cover {
             // A rule on a symlink applies only to its name. Sealing has added a separate rule for its target.
-            Cover::Hidden | Cover::NoExec if found.is_symlink() => false,
-            Cover::Hidden if found.file_type().is_socket() => self.is_denied(path, Rights::UNIX),
-            Cover::Hidden => self.is_denied(path, Rights::READ),
-            Cover::NoExec => is_granted(Kind::Exec) && self.is_denied(path, Rights::EXEC),
-            Cover::ReadOnly if !is_granted(Kind::Write) => false,
+            MountRestriction::Hidden | MountRestriction::NoExec if found.is_symlink() => false,
+            MountRestriction::Hidden if found.file_type().is_socket() => self.is_denied(path, Rights::UNIX),
+            MountRestriction::Hidden => self.is_denied(path, Rights::READ),
+            MountRestriction::NoExec => is_granted(Kind::Exec) && self.is_denied(path, Rights::EXEC),
+            MountRestriction::ReadOnly if !is_granted(Kind::Write) => false,
             // A directory such as `.git/hooks` is not restricted itself, but no entry may be created in it.
-            Cover::ReadOnly if found.is_dir() => {
+            MountRestriction::ReadOnly if found.is_dir() => {
                 let entry = path.join(ANY_NAME);
                 let takes_directories =
                     !refuses(&entry, Rights::WRITE_DIR) && !self.evaluator.is_under(Kind::RestoreOnly, &entry);
                 refuses(&entry, Rights::WRITE) && !takes_directories
             }
-            Cover::ReadOnly => refuses(path, Rights::WRITE),
+            MountRestriction::ReadOnly => refuses(path, Rights::WRITE),
         }
     }
 
