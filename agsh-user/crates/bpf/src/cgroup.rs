@@ -54,7 +54,7 @@ impl Cgroup {
     }
 
     /// Enables a controller for the children of this cgroup, which must be the parent cgroup of all runs.
-    pub fn enable_for_children(&self, controller: &str) -> std::io::Result<()> {
+    pub(crate) fn enable_for_children(&self, controller: &str) -> std::io::Result<()> {
         enable_for_children(&self.path, controller)
     }
 

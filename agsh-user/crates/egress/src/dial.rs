@@ -1,7 +1,7 @@
 //! Connects to a server, either directly at an address that the policy has checked, or through the site's proxy.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use agsh_base::error::{Context as _, Error};
@@ -10,9 +10,9 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::FutureExt as _;
 use futures_util::future::BoxFuture;
-use hyper::Uri;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::HeaderValue;
+use hyper::{StatusCode, Uri};
 use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::Matcher;
 use hyper_util::rt::TokioIo;
@@ -21,6 +21,7 @@ use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_util::io::InspectReader;
 use tower::ServiceExt as _;
 use url::Url;
 
@@ -206,6 +207,12 @@ fn send_connect(
     target: Uri,
     login: Option<HeaderValue>,
 ) -> BoxFuture<'static, Result<Box<dyn Io>, Error>> {
+    // `Tunnel` does not say which status a refusal had, and that is what an operator needs to know.
+    let status = Arc::new(OnceLock::new());
+    let first_reply = Arc::clone(&status);
+    let stream: Box<dyn Io> = Box::new(InspectReader::new(stream, move |reply| {
+        first_reply.get_or_init(|| StatusCode::from_bytes(reply.split(|&byte| byte == b' ').nth(1)?).ok());
+    }));
     // `Tunnel` wants a connector and the proxy's URL. This connector ignores the URL and yields the open stream.
     let mut stream = Some(TokioIo::new(stream));
     let connector = tower::service_fn(move |_: Uri| {
@@ -215,8 +222,16 @@ fn send_connect(
     if let Some(login) = login {
         tunnel = tunnel.with_auth(login);
     }
-    let failure = format!("cannot connect to {target} through the site's proxy");
-    tunnel.oneshot(target).map(|stream| Ok(stream.context(failure)?.into_inner())).boxed()
+    let outcome = tunnel.oneshot(target.clone()).map(move |stream| match (stream, status.get()) {
+        (Ok(stream), _) => Ok(stream.into_inner()),
+        (Err(_), Some(Some(status))) if !status.is_success() => {
+            Err(Error::new(format!("the site's proxy refused to connect to {target}: {status}")))
+        }
+        (Err(cause), _) => {
+            Err(Error::with_cause(format_args!("cannot reach {target} through the site's proxy"), cause))
+        }
+    });
+    outcome.boxed()
 }
 
 /// Returns the `Proxy-Authorization` value for the user name and password in `proxy`.
@@ -298,6 +313,19 @@ mod tests {
             ("*", "[fd00::1]", true),
         ] {
             assert_eq!(bypasses_proxy(&[entry.into()], &Endpoint::parse(host).unwrap()), expected, "{entry} {host}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_proxys_refusal_is_reported_with_its_status() {
+        for (status, refusal) in [("200 OK", None), ("403 <b>", Some("a.test:443: 403 Forbidden"))] {
+            let (ours, mut proxy) = tokio::io::duplex(1024);
+            tokio::io::AsyncWriteExt::write_all(&mut proxy, format!("HTTP/1.1 {status}\r\n\r\n").as_bytes())
+                .await
+                .unwrap();
+            let error = send_connect(Box::new(ours), Uri::from_static("a.test:443"), None).await.err();
+            let expected = refusal.map(|end| format!("the site's proxy refused to connect to {end}"));
+            assert_eq!(error.map(|error| error.to_string()), expected);
         }
     }
 }

@@ -247,3 +247,16 @@ fn a_grant_overrides_a_deny_only_for_what_it_names_outright() {
     assert_eq!(gained("net.connect", "10.1.1.1:5"), (vec!["10.1.1.1:5".into()], true));
     assert_eq!(gained("net.connect", "0.0.0.0/0:5"), (vec![], false));
 }
+
+#[test]
+fn a_child_may_have_sixteen_rules_that_rest_on_grants_and_no_more() {
+    let parent = bare(&[""]);
+    let request = json!({ "fs": { "read": ["/a"] } });
+    let grant = timed(RequestedRights::parse(request.as_object().unwrap(), &parent, "grant").unwrap(), u64::MAX);
+    let fits = |rules: usize| {
+        let paths: Vec<_> = (0..rules).map(|number| format!("/a/{number}")).collect();
+        fit(&mut bare(&[&format!("fs.read = {paths:?}")]), &parent, &[&grant], &Home::at(Path::new("/nonexistent")))
+    };
+    assert!(fits(16).unwrap().is_some());
+    assert!(matches!(fits(17), Err(Error::TooComplex { limit: 16, .. })));
+}

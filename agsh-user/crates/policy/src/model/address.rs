@@ -60,7 +60,7 @@ impl Block {
 
     /// If the block covers connections to every address of its family, returns whether that family is IPv4, and the
     /// ports.
-    pub fn ports_to_any_address(&self) -> Option<(bool, Ports)> {
+    pub(crate) fn ports_to_any_address(&self) -> Option<(bool, Ports)> {
         if self.prefix != 0 || self.uses & CONNECT == 0 {
             return None;
         }

@@ -39,7 +39,7 @@ impl Part {
         Ok(glob.literal().map_or(Self::Glob(glob.into()), |name| Self::Literal(name.into())))
     }
 
-    pub fn is_dot_or_empty(&self) -> bool {
+    pub(crate) fn is_dot_or_empty(&self) -> bool {
         matches!(self, Self::Literal(name) if matches!(name.as_str(), "" | "." | ".."))
     }
 }
