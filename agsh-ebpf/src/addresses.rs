@@ -4,7 +4,7 @@ use agsh_common::net::{Address, MAX_NET_RULES, NetRequest, NetRule, flag};
 use agsh_common::run::{OWN_SOCKETS, RunState};
 use agsh_common::table::Table;
 
-use crate::cage;
+use crate::sandbox;
 use crate::kernel::{Loop, Sock, forget, peek, unknown_zero};
 
 /// The result of looking a request up: granted, denied, or matched by no rule.
@@ -64,7 +64,7 @@ impl<F: Fn(&NetRule) -> bool> Loop for ScanRules<'_, F> {
 /// socket is still bound. If every slot is in use, the oldest socket is dropped from the list.
 #[inline(never)]
 pub fn own(run: u64, sock: Sock) {
-    let Some(state) = cage::state(run) else { return };
+    let Some(state) = sandbox::state(run) else { return };
     let address = peek::<u64>((&raw const sock.0) as u64);
     FindSlot { state, run }.run(OWN_SOCKETS as u32);
     state.sockets[state.next_socket as usize % OWN_SOCKETS] = address;
@@ -91,7 +91,7 @@ impl Loop for FindSlot<'_> {
 /// alone is not enough, since a service outside the run may hold a port in the rule's range.
 #[inline(never)]
 pub fn as_own(run: u64, request: &NetRequest) -> Ruling {
-    let Some(state) = cage::state(run) else { return Ruling::UNLISTED };
+    let Some(state) = sandbox::state(run) else { return Ruling::UNLISTED };
     let mut search = FindServer { state, run, request, ruling: Ruling(unknown_zero()) };
     search.run(OWN_SOCKETS as u32);
     Ruling(forget(search.ruling.0))

@@ -5,7 +5,7 @@
 use aya_ebpf::btf_maps::LruHashMap;
 use aya_ebpf::macros::btf_map;
 
-use crate::cage::Cage;
+use crate::sandbox::Sandbox;
 use crate::kernel::{Dentry, Inode, opaque};
 
 /// Maps a run, a device and an inode to the link count that the file had after the run last linked it. Once its entry
@@ -15,14 +15,14 @@ static OWN_LINKS: LruHashMap<[u64; 3], u32, { 1 << 14 }> = LruHashMap::new();
 
 /// Returns whether a change to this file would be visible through a hard link that the run did not make.
 #[inline(always)]
-pub fn is_shared(cage: Cage, dentry: Dentry) -> bool {
-    agsh_is_shared(cage.run, dentry.super_block().device().into(), dentry.inode().0) != 0
+pub fn is_shared(sandbox: Sandbox, dentry: Dentry) -> bool {
+    agsh_is_shared(sandbox.run, dentry.super_block().device().into(), dentry.inode().0) != 0
 }
 
 /// Records that the run is about to add a hard link to this file.
 #[inline(always)]
-pub fn note_link(cage: Cage, dentry: Dentry) {
-    agsh_note_link(cage.run, dentry.super_block().device().into(), dentry.inode().0);
+pub fn note_link(sandbox: Sandbox, dentry: Dentry) {
+    agsh_note_link(sandbox.run, dentry.super_block().device().into(), dentry.inode().0);
 }
 
 /// Implements [`is_shared`]. This is a global BPF function, so the verifier checks it once and not at each call.

@@ -13,7 +13,7 @@
 #![expect(clippy::cast_possible_truncation, reason = "hook arguments and loop state are 64-bit slots")]
 
 mod addresses;
-mod cage;
+mod sandbox;
 mod hard_links;
 mod hooks;
 mod kernel;

@@ -8,7 +8,7 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
 use crate::addresses::Ruling;
-use crate::cage::ON_DEMAND;
+use crate::sandbox::ON_DEMAND;
 use crate::kernel::{Loop, forget, unknown_zero};
 
 /// Maps the port of each gateway to the cgroup id of its run.

@@ -13,7 +13,7 @@ use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
-use crate::cage::{self, Cage, Verdict};
+use crate::sandbox::{self, Sandbox, Verdict};
 use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
 
 #[btf_map]
@@ -46,9 +46,9 @@ pub struct Report {
 
 impl Report {
     #[inline(always)]
-    pub fn new(cage: Cage, action: Action, detail: u32) -> Self {
+    pub fn new(sandbox: Sandbox, action: Action, detail: u32) -> Self {
         Self {
-            run: cage.run,
+            run: sandbox.run,
             name: 0,
             address: Address::ANY_V6,
             detail,
@@ -62,21 +62,21 @@ impl Report {
     }
 
     #[inline(always)]
-    pub fn path(cage: Cage, action: Action, dentry: Dentry, need: Rights, cause: u8) -> Self {
+    pub fn path(sandbox: Sandbox, action: Action, dentry: Dentry, need: Rights, cause: u8) -> Self {
         let device = dentry.super_block().device();
-        Self { name: dentry.0, need, cause, flags: Record::PATH, ..Self::new(cage, action, device) }
+        Self { name: dentry.0, need, cause, flags: Record::PATH, ..Self::new(sandbox, action, device) }
     }
 
     #[inline(always)]
-    pub fn abstract_socket(cage: Cage, action: Action, name: u64, len: u32) -> Self {
+    pub fn abstract_socket(sandbox: Sandbox, action: Action, name: u64, len: u32) -> Self {
         let (need, cause) = (Rights::UNIX, Cause::Rules as u8);
-        Self { name, need, cause, flags: Record::ABSTRACT, ..Self::new(cage, action, len) }
+        Self { name, need, cause, flags: Record::ABSTRACT, ..Self::new(sandbox, action, len) }
     }
 
     #[inline(always)]
-    pub fn address(cage: Cage, action: Action, request: &NetRequest, cause: Cause) -> Self {
+    pub fn address(sandbox: Sandbox, action: Action, request: &NetRequest, cause: Cause) -> Self {
         let (address, port) = (request.address, request.port as u16);
-        Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(cage, action, request.flags) }
+        Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(sandbox, action, request.flags) }
     }
 
     /// Returns whether this is the run's first use of these rights on this path, and marks the use as seen. The report
@@ -135,7 +135,7 @@ unsafe extern "C" fn agsh_is_unseen(report: *const Report) -> u64 {
 
 #[inline(always)]
 fn send(report: &Report) {
-    let Some(state) = cage::state(report.run) else { return };
+    let Some(state) = sandbox::state(report.run) else { return };
     let denied = report.flags & Record::DENIED != 0;
     if denied {
         count(&mut state.denials);

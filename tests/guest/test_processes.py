@@ -281,7 +281,7 @@ def test_a_run_cannot_leave_its_cgroup(run):
     own.rmdir()
 
 
-def test_a_cgroup_beneath_a_runs_is_caged_too(run):
+def test_a_cgroup_beneath_a_runs_is_sandboxed_too(run):
     below = Path(f"/sys/fs/cgroup/agsh/{run.run_id}/below")
     below.mkdir()
     script = f"echo 0 > {below}/cgroup.procs; cat open; cat secret"

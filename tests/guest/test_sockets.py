@@ -245,8 +245,8 @@ def test_a_datagram_must_name_its_address(net):
 def test_a_socket_of_another_family_that_is_given_to_a_run_names_no_peer(agsh, tree):
     script = "import socket; socket.socket(fileno=0).bind(('lo', 0))"
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as packets:
-        caged = agsh.run(tree(), 'extends = ["engineer"]', "python3", "-SEc", script, stdin=packets)
-        assert "Permission denied" in caged.stderr
+        sandboxed = agsh.run(tree(), 'extends = ["engineer"]', "python3", "-SEc", script, stdin=packets)
+        assert "Permission denied" in sandboxed.stderr
         subprocess.run(["/usr/bin/python3", "-SEc", script], stdin=packets, check=True, **as_user("alice"))
 
 

@@ -76,7 +76,7 @@ def test_a_new_size_reaches_the_command(terminal):
     assert terminal.expect(r"\n40 120\n(.+)\nouter\$$")[1] == "45 130"
 
 
-def test_a_caged_shell_has_job_control(terminal):
+def test_a_sandboxed_shell_has_job_control(terminal):
     terminal.enter(f"{RUN} env PS1='caged$ ' bash --norc")
     terminal.expect(r"\ncaged\$$")
     terminal.enter("sh -c 'echo up; exec cat'")

@@ -106,24 +106,24 @@ def test_the_services_exit_when_idle_with_all_exported_and_leave_the_kernel(agsh
     assert agsh.events()[len(exported)]["kind"] == "service_started"
 
 
-def test_reinstalling_keeps_the_log_the_settings_and_live_cages(agsh, tree):
+def test_reinstalling_keeps_the_log_the_settings_and_live_sandboxes(agsh, tree):
     workspace = tree(FILES)
     script = "while read -r _; do cat a .env 2>&1 | tr '\\n' ' '; echo; done"
     shell = agsh.start("run", *agsh.flags(workspace, MANIFEST), "--", "sh", "-c", script, user="alice")
 
-    def is_caged():
+    def is_sandboxed():
         print(file=shell.stdin, flush=True)
         return shell.stdout.readline() == "textcat: .env: Permission denied \n"
 
     with shell, Session(agsh, workspace, MANIFEST, "--enforcement", "landlock", user="alice") as session:
-        assert is_caged()
+        assert is_sandboxed()
         trigger = ["--cron", "0 0 1 1 *", *agsh.flags(workspace, MANIFEST), "--", "true"]
         assert agsh.cli("trigger", "add", "yearly", *trigger, user="alice").returncode == 0
         before, enforcer = agsh.events(), agsh.services()["enforcer"]
         dpkg("--install", os.environ["AGSH_DEB"])
-        assert is_caged() and not is_alive(enforcer) and len(agsh.runs(user="alice")) == 2
+        assert is_sandboxed() and not is_alive(enforcer) and len(agsh.runs(user="alice")) == 2
         dpkg("--remove", "agsh")
-        assert is_caged() and agsh.services() == {}
+        assert is_sandboxed() and agsh.services() == {}
         dpkg("--install", os.environ["AGSH_DEB"])
         assert session.result("read_file", path="a")["content"] == "text"
         after = agsh.events()

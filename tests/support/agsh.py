@@ -95,7 +95,7 @@ class Agsh:
         return ["--manifest", str(path), "--workspace", str(workspace), *self.run_flags]
 
     def run(self, workspace, manifest, *command, **options):
-        """Runs a command in a cage, to its end."""
+        """Runs a command in a sandbox, to its end."""
         return self.cli("run", *self.flags(workspace, manifest), "--", *command, **options)
 
     def start(self, *args, user=None, **options):

@@ -32,7 +32,7 @@ deny = ["${workspace}/**/.env*"]
 SECRET = "demo-token-that-no-agent-may-see"
 EDITED_FILE = "Cargo.toml"
 EDIT = "# An agent was here.\n"
-GREETING = "Hello from inside the cage"
+GREETING = "Hello from inside the sandbox"
 PROGRAM = f'#include <stdio.h>\nint main(void) {{ puts("{GREETING}"); }}\n'
 SCRIPT = f"""\
 import os

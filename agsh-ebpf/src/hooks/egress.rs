@@ -12,7 +12,7 @@ use aya_ebpf::programs::SkBuffContext;
 
 use super::gateway;
 use crate::names::gateway_owner;
-use crate::{cage, report};
+use crate::{sandbox, report};
 
 const DROP: i32 = 0;
 const PASS: i32 = 1;
@@ -38,7 +38,7 @@ pub fn egress(packet: SkBuffContext) -> i32 {
         _ => {}
     }
     // This program has no current process to name in an event, so the denial is only counted.
-    if let Some(state) = cage::state(run()) {
+    if let Some(state) = sandbox::state(run()) {
         report::count(&mut state.lost_denied);
     }
     DROP

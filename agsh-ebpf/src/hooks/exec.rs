@@ -6,7 +6,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
-use crate::cage::{Cage, Verdict, confined};
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{File, Task, argument, argument_is_null, layout, load};
 
 /// `VM_EXEC` has the same value, so this constant also applies to the flags of a memory area.
@@ -15,20 +15,20 @@ const PROT_EXEC: u64 = 4;
 /// The kernel calls this hook for a script and again for its interpreter, but not for the dynamic loader.
 #[lsm(hook = "bprm_check_security")]
 pub fn bprm_check_security(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let file: File = load(argument(&context, 0) + layout!(binprm_file));
-        require(cage, Action::Exec, file.dentry(), Rights::EXEC, Log::Always)
+        require(sandbox, Action::Exec, file.dentry(), Rights::EXEC, Log::Always)
     })
 }
 
 #[lsm(hook = "mmap_file")]
 pub fn mmap_file(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let protection = applied_protection(&context);
         if protection & PROT_EXEC == 0 || argument_is_null(&context, 0) {
             return Verdict::ALLOW;
         }
-        map(cage, File(argument(&context, 0)), protection)
+        map(sandbox, File(argument(&context, 0)), protection)
     })
 }
 
@@ -49,18 +49,18 @@ fn applied_protection(context: &LsmContext) -> u64 {
 
 #[lsm(hook = "file_mprotect")]
 pub fn file_mprotect(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let area = argument(&context, 0);
         let added = argument(&context, 2) & !load::<u64>(area + layout!(vma_flags));
-        map(cage, load(area + layout!(vma_file)), added)
+        map(sandbox, load(area + layout!(vma_file)), added)
     })
 }
 
 /// Checks an executable mapping of a file. Anonymous memory may always be executable, because JIT compilers need it.
 #[inline(always)]
-fn map(cage: Cage, file: File, protection: u64) -> Verdict {
+fn map(sandbox: Sandbox, file: File, protection: u64) -> Verdict {
     if protection & PROT_EXEC == 0 || file.0 == 0 {
         return Verdict::ALLOW;
     }
-    require(cage, Action::MapExecutable, file.dentry(), Rights::MAP, Log::Never)
+    require(sandbox, Action::MapExecutable, file.dentry(), Rights::MAP, Log::Never)
 }

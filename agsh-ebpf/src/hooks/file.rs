@@ -7,7 +7,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Change, Log, judge, judge_found, refuse_in_place, require, set_attributes};
-use crate::cage::{Verdict, confined};
+use crate::sandbox::{Verdict, confined};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::walk;
 
@@ -26,20 +26,20 @@ const OWNER_MAY_LIST: u16 = 0o500;
 
 #[lsm(hook = "file_open")]
 pub fn file_open(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let file = File(argument(&context, 0));
         let dentry = file.dentry();
         // Most opens are read-only and allowed, and need no report.
         let only_reads =
             file.mode() & (FMODE_READ | FMODE_WRITE) == FMODE_READ && file.flags() & (O_TRUNC | FMODE_EXEC) == 0;
-        let found = walk::find_quickly(cage.table, dentry, only_reads);
-        if only_reads && found.rights().contains(Rights::READ) && cage.table.records == 0 {
+        let found = walk::find_quickly(sandbox.table, dentry, only_reads);
+        if only_reads && found.rights().contains(Rights::READ) && sandbox.table.records == 0 {
             return Verdict::ALLOW;
         }
         let alters =
             (file.mode() & FMODE_WRITE != 0 || file.flags() & O_TRUNC != 0) && file.mode() & FMODE_CREATED == 0;
-        refuse_in_place(cage, Action::Open, dentry, found, alters)
-            .unwrap_or_else(|| judge_found(cage, dentry, found, || what_opening_takes(file)))
+        refuse_in_place(sandbox, Action::Open, dentry, found, alters)
+            .unwrap_or_else(|| judge_found(sandbox, dentry, found, || what_opening_takes(file)))
     })
 }
 
@@ -70,14 +70,14 @@ fn what_opening_takes(file: File) -> (Action, Rights, Log) {
 /// Checks an fd that arrives over a Unix socket, since the process that opened it may have had more rights.
 #[lsm(hook = "file_receive")]
 pub fn file_receive(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let file = File(argument(&context, 0));
         // An `O_PATH` fd gives no access until it is reopened. The worker may receive any fd, because that is how the
         // caller's stdin, stdout and stderr enter the run, and no other process can send fds to the worker.
-        if file.mode() & FMODE_PATH != 0 || Task::current().tgid() == cage.worker() {
+        if file.mode() & FMODE_PATH != 0 || Task::current().tgid() == sandbox.worker() {
             return Verdict::ALLOW;
         }
-        judge(cage, file.dentry(), || {
+        judge(sandbox, file.dentry(), || {
             let need = rights_for_mode(file.mode());
             (Action::Receive, need, if need.contains(Rights::WRITE) { Log::FirstChange } else { Log::Never })
         })
@@ -96,18 +96,18 @@ fn rights_for_mode(mode: u32) -> Rights {
 
 #[inline(always)]
 fn change_attributes(dentry: impl FnOnce() -> u64) -> i32 {
-    confined(|cage| set_attributes(cage, Dentry(dentry()), || Change::ALTERS))
+    confined(|sandbox| set_attributes(sandbox, Dentry(dentry()), || Change::ALTERS))
 }
 
 /// The kernel calls this hook for every change of size, mode, owner or timestamps, whichever system call makes it.
 #[lsm(hook = "inode_setattr")]
 pub fn inode_setattr(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         // Newer kernels pass an id map before the dentry. Both arguments are loaded before one is chosen, because the
         // verifier of Linux 6.12 rejects a load at a chosen index.
         let (first, second) = (argument(&context, 0), argument(&context, 1));
         let dentry = Dentry(if layout!(setattr_arguments) == 2 { first } else { second });
-        set_attributes(cage, dentry, || {
+        set_attributes(sandbox, dentry, || {
             let attributes: u64 = peek(context.as_ptr() as u64 + 8 * (layout!(setattr_arguments) - 1));
             let valid: u32 = peek(attributes + layout!(change_valid));
             let mode: u16 = peek(attributes + layout!(change_mode));
@@ -123,9 +123,9 @@ pub fn inode_setattr(context: LsmContext) -> i32 {
 
 #[lsm(hook = "inode_setxattr")]
 pub fn inode_setxattr(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let is_acl = || peek::<u32>(argument(&context, 2)) == u32::from_ne_bytes(*b"syst");
-        set_attributes(cage, Dentry(argument(&context, 1)), || Change { sets_acl: is_acl(), ..Change::ALTERS })
+        set_attributes(sandbox, Dentry(argument(&context, 1)), || Change { sets_acl: is_acl(), ..Change::ALTERS })
     })
 }
 
@@ -137,7 +137,7 @@ pub fn inode_removexattr(context: LsmContext) -> i32 {
 /// On kernels without this hook, ACLs are set as extended attributes, which `inode_setxattr` checks.
 #[lsm(hook = "inode_set_acl")]
 pub fn inode_set_acl(context: LsmContext) -> i32 {
-    confined(|cage| set_attributes(cage, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS }))
+    confined(|sandbox| set_attributes(sandbox, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS }))
 }
 
 #[lsm(hook = "inode_remove_acl")]
@@ -155,19 +155,19 @@ pub fn inode_file_setattr(context: LsmContext) -> i32 {
 /// -l` reads, so they are as freely readable as the result of `stat`.
 #[lsm(hook = "inode_getxattr")]
 pub fn inode_getxattr(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         if peek::<u32>(argument(&context, 1)) != u32::from_ne_bytes(*b"user") {
             return Verdict::ALLOW;
         }
-        require(cage, Action::ReadAttributes, Dentry(argument(&context, 0)), Rights::READ, Log::Never)
+        require(sandbox, Action::ReadAttributes, Dentry(argument(&context, 0)), Rights::READ, Log::Never)
     })
 }
 
 /// Watching a directory reveals the names in it, so it needs the right to read.
 #[lsm(hook = "path_notify")]
 pub fn path_notify(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let dentry = load(argument(&context, 0) + layout!(path_dentry));
-        require(cage, Action::Watch, dentry, Rights::READ, Log::Never)
+        require(sandbox, Action::Watch, dentry, Rights::READ, Log::Never)
     })
 }

@@ -5,7 +5,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Change, forbid, set_attributes};
-use crate::cage::{Verdict, confined};
+use crate::sandbox::{Verdict, confined};
 use crate::kernel::{File, Task, argument};
 use crate::report::Report;
 
@@ -46,13 +46,13 @@ fn ioctl(context: &LsmContext) -> i32 {
     // The closure is inlined, since one more frame would exceed the 512-byte stack limit as Linux 6.1 counts it.
     confined(
         #[inline(always)]
-        |cage| {
+        |sandbox| {
             let command = argument(context, 1) as u32;
             if command == TIOCSTI || command == TIOCLINUX {
-                return Report::new(cage, Action::TerminalInput, command).decide(Verdict::EPERM);
+                return Report::new(sandbox, Action::TerminalInput, command).decide(Verdict::EPERM);
             }
             if command == TIOCSETD {
-                return Report::new(cage, Action::Ioctl, command).decide(Verdict::EPERM);
+                return Report::new(sandbox, Action::Ioctl, command).decide(Verdict::EPERM);
             }
             let dentry = File(argument(context, 0)).dentry();
             let inode = dentry.inode();
@@ -62,7 +62,7 @@ fn ioctl(context: &LsmContext) -> i32 {
             }
             match command as u16 {
                 FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SET_ENCRYPTION_POLICY => {
-                    set_attributes(cage, dentry, || Change::ALTERS)
+                    set_attributes(sandbox, dentry, || Change::ALTERS)
                 }
                 // For a clone, the kernel itself requires a readable source fd and a writable destination fd.
                 FIGETBSZ | FS_IOC_FIEMAP | FICLONE | FICLONERANGE => Verdict::ALLOW,
@@ -71,7 +71,7 @@ fn ioctl(context: &LsmContext) -> i32 {
                 _ if Task::current().acts_for_a_mounter() => Verdict::ALLOW,
                 // The remaining ioctls are specific to a file system, and some create names or copies that no other
                 // hook sees. For example, a btrfs snapshot would expose a denied file under a new path.
-                _ => forbid(cage, Action::Ioctl, dentry, Verdict::ENOTTY),
+                _ => forbid(sandbox, Action::Ioctl, dentry, Verdict::ENOTTY),
             }
         },
     )

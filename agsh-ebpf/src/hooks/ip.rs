@@ -6,7 +6,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use crate::addresses::{self, Ruling};
-use crate::cage::{Cage, Verdict, confined};
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
 use crate::names;
 use crate::report::Report;
@@ -26,7 +26,7 @@ const MAX_CONTROL_MESSAGES: u32 = 32;
 /// MPTCP, SCTP and vsock, can connect in ways that no hook sees.
 #[lsm(hook = "socket_create")]
 pub fn socket_create(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let family = argument(&context, 0) as u16;
         let (kind, protocol) = (argument(&context, 1) as u32, argument(&context, 2) as u32);
         let for_the_kernel = argument(&context, 3) as u32 != 0;
@@ -39,7 +39,7 @@ pub fn socket_create(context: LsmContext) -> i32 {
             | (AF_NETLINK, _, NETLINK_ROUTE) => Verdict::ALLOW,
             _ => {
                 let detail = u32::from(family) << 24 | (kind & 0xff) << 16 | protocol & 0xffff;
-                Report::new(cage, Action::CreateSocket, detail).decide(Verdict::EAFNOSUPPORT)
+                Report::new(sandbox, Action::CreateSocket, detail).decide(Verdict::EAFNOSUPPORT)
             }
         }
     })
@@ -47,23 +47,23 @@ pub fn socket_create(context: LsmContext) -> i32 {
 
 #[lsm(hook = "socket_connect")]
 pub fn socket_connect(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let (sock, name) = (Sock::of_socket(argument(&context, 0)), argument(&context, 1));
         // For `connect`, unlike the other calls, an address of family `AF_UNSPEC` means "disconnect".
         if peek::<u16>(name) == AF_UNSPEC {
             return Verdict::ALLOW;
         }
         if !sock.is_ip() {
-            return other_family(cage, sock);
+            return other_family(sandbox, sock);
         }
-        reach(cage, Action::Connect, sock, name)
+        reach(sandbox, Action::Connect, sock, name)
     })
 }
 
 /// Checks a send that names its peer, as UDP and TCP Fast Open do. Neither passes the hook `socket_connect`.
 #[lsm(hook = "socket_sendmsg")]
 pub fn socket_sendmsg(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let message = argument(&context, 1);
         // For `sendto` with an address of length zero, the kernel passes an uninitialized address buffer.
         let has_name = load::<u32>(message + layout!(message_name_len)) != 0;
@@ -73,56 +73,56 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
         }
         let sock = Sock::of_socket(argument(&context, 0));
         if !sock.is_ip() {
-            return other_family(cage, sock);
+            return other_family(sandbox, sock);
         }
         if sock.belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
         if control_len != 0 && lacks_a_route(peek(message + layout!(message_control)), control_len) == 0 {
-            return Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM);
+            return Report::new(sandbox, Action::SourceRoute, 0).decide(Verdict::EPERM);
         }
         let name: u64 = peek(message + layout!(message_name));
         if name == 0 || !has_name {
             return Verdict::ALLOW;
         }
-        reach(cage, Action::Send, sock, name)
+        reach(sandbox, Action::Send, sock, name)
     })
 }
 
 #[lsm(hook = "socket_bind")]
 pub fn socket_bind(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let sock = Sock::of_socket(argument(&context, 0));
         if !sock.is_ip() {
-            return other_family(cage, sock);
+            return other_family(sandbox, sock);
         }
         if sock.belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
         let (address, port) = endpoint(sock, argument(&context, 1));
-        take_port(cage, Action::Bind, sock, &NetRequest::listen(protocol(sock), address, port))
+        take_port(sandbox, Action::Bind, sock, &NetRequest::listen(protocol(sock), address, port))
     })
 }
 
 /// `listen` on an unbound socket binds a free port on every address, without passing the hook `socket_bind`.
 #[lsm(hook = "socket_listen")]
 pub fn socket_listen(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let sock = Sock::of_socket(argument(&context, 0));
         if !sock.is_ip() {
-            return other_family(cage, sock);
+            return other_family(sandbox, sock);
         }
         let any = if sock.family() == Sock::AF_INET { Address::ANY_V4 } else { Address::ANY_V6 };
         let address = if sock.chose_address() { sock.address() } else { any };
         let port = if sock.chose_port() { sock.port() } else { 0 };
-        take_port(cage, Action::Listen, sock, &NetRequest::listen(flag::TCP, address, port))
+        take_port(sandbox, Action::Listen, sock, &NetRequest::listen(flag::TCP, address, port))
     })
 }
 
 /// Denies the socket options that send packets somewhere other than the address that a hook has checked.
 #[lsm(hook = "socket_setsockopt")]
 pub fn socket_setsockopt(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         // Binding to a device changes which local address 0.0.0.0 stands for.
         const SO_BINDTODEVICE: (u32, u32) = (1, 25);
         const SO_BINDTOIFINDEX: (u32, u32) = (1, 62);
@@ -133,10 +133,10 @@ pub fn socket_setsockopt(context: LsmContext) -> i32 {
         const IPV6_RTHDR: (u32, u32) = (41, 57);
         match (argument(&context, 1) as u32, argument(&context, 2) as u32) {
             (level, name) if matches!((level, name), SO_BINDTODEVICE | SO_BINDTOIFINDEX | TCP_ULP) => {
-                Report::new(cage, Action::SocketOption, level << 16 | name).decide(Verdict::EPERM)
+                Report::new(sandbox, Action::SocketOption, level << 16 | name).decide(Verdict::EPERM)
             }
             IP_OPTIONS | IPV6_2292PKTOPTIONS | IPV6_RTHDR => {
-                Report::new(cage, Action::SourceRoute, 0).decide(Verdict::EPERM)
+                Report::new(sandbox, Action::SourceRoute, 0).decide(Verdict::EPERM)
             }
             _ => Verdict::ALLOW,
         }
@@ -147,11 +147,11 @@ pub fn socket_setsockopt(context: LsmContext) -> i32 {
 /// socket of a family that the run cannot create was passed in from outside, and is denied because its addresses cannot
 /// be checked.
 #[inline(always)]
-fn other_family(cage: Cage, sock: Sock) -> Verdict {
+fn other_family(sandbox: Sandbox, sock: Sock) -> Verdict {
     match sock.family() {
         Sock::AF_UNIX | AF_NETLINK => Verdict::ALLOW,
         _ if sock.belongs_to_the_kernel() => Verdict::ALLOW,
-        family => Report::new(cage, Action::CreateSocket, u32::from(family) << 24).decide(Verdict::EACCES),
+        family => Report::new(sandbox, Action::CreateSocket, u32::from(family) << 24).decide(Verdict::EACCES),
     }
 }
 
@@ -169,7 +169,7 @@ fn endpoint(sock: Sock, name: u64) -> (Address, u16) {
 }
 
 #[inline(always)]
-fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
+fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
     let (mut address, port) = endpoint(sock, name);
     // If a bound socket connects to the unspecified address, the kernel uses the socket's own address.
     if address.is_any() && protocol(sock) == flag::TCP && !sock.address().is_any() && sock.address().is_v4() {
@@ -177,48 +177,48 @@ fn reach(cage: Cage, action: Action, sock: Sock, name: u64) -> Verdict {
     }
     let request = NetRequest::connect(protocol(sock), address, port);
     let owner = names::gateway_owner(address);
-    if owner == cage.run && may_use_gateway(cage, action, sock) {
+    if owner == sandbox.run && may_use_gateway(sandbox, action, sock) {
         // No event is needed, because the broker logs the requests that reach the gateway.
         return Verdict::ALLOW;
     }
-    let (cause, verdict) = match addresses::ruling(cage.table, &request) {
+    let (cause, verdict) = match addresses::ruling(sandbox.table, &request) {
         _ if owner != 0 => (Cause::Gateway, Verdict::EACCES),
         _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
         Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
-        Ruling::UNLISTED if names::as_admitted(cage.run, &request) == Ruling::GRANTED => (Cause::Name, Verdict::ALLOW),
-        Ruling::UNLISTED if addresses::as_own(cage.run, &request) == Ruling::GRANTED => {
+        Ruling::UNLISTED if names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => (Cause::Name, Verdict::ALLOW),
+        Ruling::UNLISTED if addresses::as_own(sandbox.run, &request) == Ruling::GRANTED => {
             (Cause::OwnSocket, Verdict::ALLOW)
         }
         _ => (Cause::Rules, Verdict::EACCES),
     };
     if verdict == Verdict::ALLOW
         && action == Action::Send
-        && !cage.is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
+        && !sandbox.is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
     {
         return verdict;
     }
-    Report::address(cage, action, &request, cause).decide(verdict)
+    Report::address(sandbox, action, &request, cause).decide(verdict)
 }
 
 /// Returns whether this socket may reach the run's gateway. The port is rewritten only for a socket that the run
 /// created, so any other socket would reach the host's service on the original port. An unconnected send binds a port
 /// that anyone can send to, so it is allowed only if the run needs its resolver.
 #[inline(always)]
-fn may_use_gateway(cage: Cage, action: Action, sock: Sock) -> bool {
-    sock.run() == cage.run && (action == Action::Connect || cage.table.resolves != 0)
+fn may_use_gateway(sandbox: Sandbox, action: Action, sock: Sock) -> bool {
+    sock.run() == sandbox.run && (action == Action::Connect || sandbox.table.resolves != 0)
 }
 
 #[inline(always)]
-fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Verdict {
+fn take_port(sandbox: Sandbox, action: Action, sock: Sock, request: &NetRequest) -> Verdict {
     let udp = request.flags & flag::UDP != 0;
-    let verdict = match addresses::ruling(cage.table, request) {
+    let verdict = match addresses::ruling(sandbox.table, request) {
         Ruling::GRANTED => Verdict::ALLOW,
         // UDP clients often bind to port 0 first, which has the same effect as their first send would have.
         Ruling::UNLISTED
             if udp
                 && request.port == 0
                 && request.address.is_any()
-                && addresses::any_udp(cage.table) == Ruling::GRANTED =>
+                && addresses::any_udp(sandbox.table) == Ruling::GRANTED =>
         {
             return Verdict::ALLOW;
         }
@@ -229,9 +229,9 @@ fn take_port(cage: Cage, action: Action, sock: Sock, request: &NetRequest) -> Ve
         if !udp && action == Action::Bind {
             return verdict;
         }
-        addresses::own(cage.run, sock);
+        addresses::own(sandbox.run, sock);
     }
-    Report::address(cage, action, request, Cause::Rules).decide(verdict)
+    Report::address(sandbox, action, request, Cause::Rules).decide(verdict)
 }
 
 /// Returns zero if the control messages set a source route, which needs no privilege, or if they cannot all be read.

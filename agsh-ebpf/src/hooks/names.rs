@@ -6,7 +6,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, held, is_vetting, judge_found, require, right_to_write};
-use crate::cage::{Cage, Verdict, confined};
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Dentry, argument, layout};
 use crate::report::Report;
 use crate::{hard_links, walk};
@@ -17,14 +17,14 @@ const RENAME_EXCHANGE: u64 = 2;
 fn change_name(context: &LsmContext, action: Action, need: Rights) -> i32 {
     confined(
         #[inline(always)]
-        |cage| require(cage, action, Dentry(argument(context, 1)), need, Log::Change),
+        |sandbox| require(sandbox, action, Dentry(argument(context, 1)), need, Log::Change),
     )
 }
 
 /// `O_CREAT` creates the file before the hook `file_open` is called, so creation must be denied here.
 #[lsm(hook = "path_mknod")]
 pub fn path_mknod(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let dentry = Dentry(argument(&context, 1));
         // `O_CREAT` also reaches this hook for a name that exists but is not in the dentry cache, which is always true
         // of the target of `/dev/stdout`. The kernel then opens the existing file despite the denial. No file can be
@@ -32,7 +32,7 @@ pub fn path_mknod(context: LsmContext) -> i32 {
         if dentry.super_block().is_proc() {
             return Verdict::EACCES;
         }
-        require(cage, Action::Create, dentry, Rights::WRITE, Log::Change)
+        require(sandbox, Action::Create, dentry, Rights::WRITE, Log::Change)
     })
 }
 
@@ -43,14 +43,14 @@ pub fn path_mkdir(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_symlink")]
 pub fn path_symlink(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let dentry = Dentry(argument(&context, 1));
-        let found = walk::find(cage.table, dentry);
-        if found.rights().contains(Rights::WRITE) && !found.rights().allows_symbolic_links() && !is_vetting(cage) {
-            return Report::path(cage, Action::Create, dentry, Rights::WRITE, Cause::NoLinks as u8)
+        let found = walk::find(sandbox.table, dentry);
+        if found.rights().contains(Rights::WRITE) && !found.rights().allows_symbolic_links() && !is_vetting(sandbox) {
+            return Report::path(sandbox, Action::Create, dentry, Rights::WRITE, Cause::NoLinks as u8)
                 .decide(Verdict::EACCES);
         }
-        judge_found(cage, dentry, found, || (Action::Create, Rights::WRITE, Log::Change))
+        judge_found(sandbox, dentry, found, || (Action::Create, Rights::WRITE, Log::Change))
     })
 }
 
@@ -61,13 +61,13 @@ pub fn path_unlink(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_rmdir")]
 pub fn path_rmdir(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         let dentry = Dentry(argument(&context, 1));
-        let found = walk::find(cage.table, dentry);
+        let found = walk::find(sandbox.table, dentry);
         // A directory of vetted files can be empty only after the worker has approved removing each file, so the right
         // to write directories is enough.
         let is_vetted = found.rights() & (Rights::VETTED | Rights::WRITE) == Rights::VETTED;
-        judge_found(cage, dentry, found, || {
+        judge_found(sandbox, dentry, found, || {
             (Action::Remove, if is_vetted { Rights::WRITE_DIR } else { Rights::REMOVE }, Log::Change)
         })
     })
@@ -75,16 +75,16 @@ pub fn path_rmdir(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_link")]
 pub fn path_link(context: LsmContext) -> i32 {
-    confined(|cage| relocate(cage, Dentry(argument(&context, 0)), Dentry(argument(&context, 2)), Way::Link))
+    confined(|sandbox| relocate(sandbox, Dentry(argument(&context, 0)), Dentry(argument(&context, 2)), Way::Link))
 }
 
 #[lsm(hook = "path_rename")]
 pub fn path_rename(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         // A kernel that passes no flags to this hook calls it once in each direction for `RENAME_EXCHANGE`.
         let exchange = layout!(rename_arguments) > 4 && argument(&context, 4) & RENAME_EXCHANGE != 0;
         let way = if exchange { Way::Exchange } else { Way::Rename };
-        relocate(cage, Dentry(argument(&context, 1)), Dentry(argument(&context, 3)), way)
+        relocate(sandbox, Dentry(argument(&context, 1)), Dentry(argument(&context, 3)), way)
     })
 }
 
@@ -101,8 +101,8 @@ enum Way {
 /// for everything beneath it. This also makes the path walk race-free: no rename by a run changes the result for a path
 /// that another CPU is in the middle of walking.
 #[inline(always)]
-fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
-    let (from, to) = (walk::find(cage.table, old), walk::find(cage.table, new));
+fn relocate(sandbox: Sandbox, old: Dentry, new: Dentry, way: Way) -> Verdict {
+    let (from, to) = (walk::find(sandbox.table, old), walk::find(sandbox.table, new));
     let directory = old.inode().is_directory();
     let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_write(directory));
     let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
@@ -123,7 +123,7 @@ fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
     }
     let (leave, arrive) =
         if way == Way::Link { (Action::Link, Action::Link) } else { (Action::RenameFrom, Action::RenameTo) };
-    let (lacks_from, lacks_to) = (need_from.without(held(cage, from)), need_to.without(held(cage, to)));
+    let (lacks_from, lacks_to) = (need_from.without(held(sandbox, from)), need_to.without(held(sandbox, to)));
     let (action, dentry, need, cause, verdict) = if lacks_from != Rights::NONE {
         (leave, old, lacks_from, from.cause(), Verdict::EACCES)
     } else if lacks_to != Rights::NONE {
@@ -136,11 +136,11 @@ fn relocate(cage: Cage, old: Dentry, new: Dentry, way: Way) -> Verdict {
         return Verdict::ALLOW;
     } else {
         if way == Way::Link {
-            hard_links::note_link(cage, old);
+            hard_links::note_link(sandbox, old);
         } else {
-            Report::path(cage, leave, old, need_from, from.cause()).decide(Verdict::ALLOW);
+            Report::path(sandbox, leave, old, need_from, from.cause()).decide(Verdict::ALLOW);
         }
         (arrive, new, need_to, to.cause(), Verdict::ALLOW)
     };
-    Report::path(cage, action, dentry, need, cause).decide(verdict)
+    Report::path(sandbox, action, dentry, need, cause).decide(verdict)
 }

@@ -4,7 +4,7 @@ use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 
-use crate::cage::{Cage, Verdict};
+use crate::sandbox::{Sandbox, Verdict};
 use crate::hard_links;
 use crate::kernel::{Dentry, Task};
 use crate::report::Report;
@@ -26,9 +26,9 @@ pub enum Log {
 /// Returns the rights of the current thread on the file that was looked up. The worker's vetting thread may also write
 /// and remove vetted files.
 #[inline(always)]
-pub fn held(cage: Cage, found: Found) -> Rights {
+pub fn held(sandbox: Sandbox, found: Found) -> Rights {
     let rights = found.rights();
-    if rights.contains(Rights::VETTED) && is_vetting(cage) {
+    if rights.contains(Rights::VETTED) && is_vetting(sandbox) {
         return rights | Rights::WRITE | Rights::REMOVE;
     }
     rights
@@ -37,8 +37,8 @@ pub fn held(cage: Cage, found: Found) -> Rights {
 /// Returns whether the current thread is the worker's main thread, which vets changes to git's files and does nothing
 /// else. Verbs run on the worker's other threads.
 #[inline(always)]
-pub fn is_vetting(cage: Cage) -> bool {
-    bpf_get_current_pid_tgid() as u32 == cage.worker()
+pub fn is_vetting(sandbox: Sandbox) -> bool {
+    bpf_get_current_pid_tgid() as u32 == sandbox.worker()
 }
 
 /// Returns the right that is needed to create or change a directory, or else any other kind of file.
@@ -62,20 +62,20 @@ impl Change {
 }
 
 #[inline(always)]
-pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Change) -> Verdict {
-    let found = walk::find(cage.table, dentry);
+pub fn set_attributes(sandbox: Sandbox, dentry: Dentry, change: impl FnOnce() -> Change) -> Verdict {
+    let found = walk::find(sandbox.table, dentry);
     let (change, directory) = (change(), dentry.inode().is_directory());
-    if let Some(refusal) = refuse_in_place(cage, Action::SetAttributes, dentry, found, change.alters && !directory) {
+    if let Some(refusal) = refuse_in_place(sandbox, Action::SetAttributes, dentry, found, change.alters && !directory) {
         return refusal;
     }
     // A directory that leads to a protected file lacks `WRITE`, because making it inaccessible would disable that file.
     // Setting an ACL also sets the mode, so it is denied too. With `EOPNOTSUPP`, `cp` falls back to setting only the
     // mode.
     if directory && change.sets_acl && found.rights() & (Rights::WRITE | Rights::WRITE_DIR) == Rights::WRITE_DIR {
-        return Report::path(cage, Action::SetAttributes, dentry, Rights::WRITE, Cause::Pinned as u8)
+        return Report::path(sandbox, Action::SetAttributes, dentry, Rights::WRITE, Cause::Pinned as u8)
             .decide(Verdict::EOPNOTSUPP);
     }
-    judge_found(cage, dentry, found, || {
+    judge_found(sandbox, dentry, found, || {
         (Action::SetAttributes, right_to_write(directory && !change.locks_out), Log::FirstChange)
     })
 }
@@ -83,45 +83,45 @@ pub fn set_attributes(cage: Cage, dentry: Dentry, change: impl FnOnce() -> Chang
 /// Denies an in-place change to an otherwise writable file, if it is one of git's write-once objects or has hard links
 /// that the run did not make. Returns `None` if the usual check should decide.
 #[inline(always)]
-pub fn refuse_in_place(cage: Cage, action: Action, dentry: Dentry, found: Found, alters: bool) -> Option<Verdict> {
+pub fn refuse_in_place(sandbox: Sandbox, action: Action, dentry: Dentry, found: Found, alters: bool) -> Option<Verdict> {
     if !alters || !found.rights().contains(Rights::WRITE) || found.is_private() {
         return None;
     }
     let (need, cause) = if found.rights().is_write_once() {
         (Rights::REMOVE, Cause::Rules)
-    } else if hard_links::is_shared(cage, dentry) {
+    } else if hard_links::is_shared(sandbox, dentry) {
         (Rights::WRITE, Cause::HardLinked)
     } else {
         return None;
     };
-    Some(Report::path(cage, action, dentry, need, cause as u8).decide(Verdict::EACCES))
+    Some(Report::path(sandbox, action, dentry, need, cause as u8).decide(Verdict::EACCES))
 }
 
 #[inline(always)]
-pub fn require(cage: Cage, action: Action, dentry: Dentry, need: Rights, log: Log) -> Verdict {
-    judge(cage, dentry, || (action, need, log))
+pub fn require(sandbox: Sandbox, action: Action, dentry: Dentry, need: Rights, log: Log) -> Verdict {
+    judge(sandbox, dentry, || (action, need, log))
 }
 
 /// Looks up the rights of `dentry`, checks them against what `ask` returns, and reports the result if needed. `ask` is
 /// called after the walk, because the verifier would otherwise check the walk once for each result of `ask`.
 #[inline(always)]
-pub fn judge(cage: Cage, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
-    judge_found(cage, dentry, walk::find(cage.table, dentry), ask)
+pub fn judge(sandbox: Sandbox, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
+    judge_found(sandbox, dentry, walk::find(sandbox.table, dentry), ask)
 }
 
 #[inline(always)]
-pub fn judge_found(cage: Cage, dentry: Dentry, found: Found, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
+pub fn judge_found(sandbox: Sandbox, dentry: Dentry, found: Found, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
     let (action, need, log) = ask();
-    let missing = need.without(held(cage, found));
+    let missing = need.without(held(sandbox, found));
     let denied = missing != Rights::NONE;
-    let is_due = denied || is_news(cage, dentry, found, log);
-    if !is_due && (cage.table.records == 0 || found.cause() == Cause::Anonymous as u8) {
+    let is_due = denied || is_news(sandbox, dentry, found, log);
+    if !is_due && (sandbox.table.records == 0 || found.cause() == Cause::Anonymous as u8) {
         return Verdict::ALLOW;
     }
     if Task::current().acts_for_a_mounter() {
         return Verdict::ALLOW;
     }
-    let report = Report::path(cage, action, dentry, if denied { missing } else { need }, found.cause());
+    let report = Report::path(sandbox, action, dentry, if denied { missing } else { need }, found.cause());
     if !is_due && !report.is_unseen() {
         return Verdict::ALLOW;
     }
@@ -129,7 +129,7 @@ pub fn judge_found(cage: Cage, dentry: Dentry, found: Found, ask: impl FnOnce() 
 }
 
 #[inline(always)]
-fn is_news(cage: Cage, dentry: Dentry, found: Found, log: Log) -> bool {
+fn is_news(sandbox: Sandbox, dentry: Dentry, found: Found, log: Log) -> bool {
     match log {
         Log::Never => false,
         Log::Always => true,
@@ -138,13 +138,13 @@ fn is_news(cage: Cage, dentry: Dentry, found: Found, log: Log) -> bool {
         Log::FirstChange | Log::AlreadyReported => {
             let inode = dentry.inode();
             let key = inode.identity() ^ u64::from(dentry.super_block().device()).rotate_right(20);
-            (inode.is_regular() || inode.is_directory()) && cage.is_first(key) && log == Log::FirstChange
+            (inode.is_regular() || inode.is_directory()) && sandbox.is_first(key) && log == Log::FirstChange
         }
     }
 }
 
 /// Denies and reports an operation that is always forbidden, whatever the table says.
 #[inline(always)]
-pub fn forbid(cage: Cage, action: Action, dentry: Dentry, verdict: Verdict) -> Verdict {
-    Report::path(cage, action, dentry, Rights::NONE, Cause::Forbidden as u8).decide(verdict)
+pub fn forbid(sandbox: Sandbox, action: Action, dentry: Dentry, verdict: Verdict) -> Verdict {
+    Report::path(sandbox, action, dentry, Rights::NONE, Cause::Forbidden as u8).decide(verdict)
 }

@@ -4,59 +4,59 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use crate::cage::{Cage, Verdict, confined};
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Task, argument, argument_is_null};
 use crate::report::Report;
 
 #[inline(always)]
-fn reach(cage: Cage, action: Action, target: u64) -> Verdict {
+fn reach(sandbox: Sandbox, action: Action, target: u64) -> Verdict {
     let target = Task(target);
     let pid = target.tgid();
-    if target.run() == cage.run && (pid != cage.worker() || pid == Task::current().tgid()) {
+    if target.run() == sandbox.run && (pid != sandbox.worker() || pid == Task::current().tgid()) {
         return Verdict::ALLOW;
     }
-    Report::new(cage, action, pid).decide(Verdict::EPERM)
+    Report::new(sandbox, action, pid).decide(Verdict::EPERM)
 }
 
 #[lsm(hook = "task_kill")]
 pub fn task_kill(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         // If credentials are passed, the kernel is sending the signal on behalf of another task, perhaps from an
         // interrupt, so the current task is not the sender.
         if !argument_is_null(&context, 3) {
             return Verdict::ALLOW;
         }
-        reach(cage, Action::Signal, argument(&context, 0))
+        reach(sandbox, Action::Signal, argument(&context, 0))
     })
 }
 
 /// This hook also covers `/proc/PID/{mem,fd,root,environ}`, `process_vm_readv` and `pidfd_getfd`.
 #[lsm(hook = "ptrace_access_check")]
 pub fn ptrace_access_check(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Trace, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Trace, argument(&context, 0)))
 }
 
 #[lsm(hook = "ptrace_traceme")]
 pub fn ptrace_traceme(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Trace, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Trace, argument(&context, 0)))
 }
 
 #[lsm(hook = "task_setrlimit")]
 pub fn task_setrlimit(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Schedule, argument(&context, 0)))
 }
 
 #[lsm(hook = "task_setnice")]
 pub fn task_setnice(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Schedule, argument(&context, 0)))
 }
 
 #[lsm(hook = "task_setioprio")]
 pub fn task_setioprio(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Schedule, argument(&context, 0)))
 }
 
 #[lsm(hook = "task_setscheduler")]
 pub fn task_setscheduler(context: LsmContext) -> i32 {
-    confined(|cage| reach(cage, Action::Schedule, argument(&context, 0)))
+    confined(|sandbox| reach(sandbox, Action::Schedule, argument(&context, 0)))
 }

@@ -5,12 +5,12 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use crate::cage::{Verdict, confined};
+use crate::sandbox::{Verdict, confined};
 use crate::report::Report;
 
 #[inline(always)]
 fn forbid(action: Action) -> i32 {
-    confined(|cage| Report::new(cage, action, 0).decide(Verdict::EPERM))
+    confined(|sandbox| Report::new(sandbox, action, 0).decide(Verdict::EPERM))
 }
 
 #[lsm(hook = "sb_mount")]

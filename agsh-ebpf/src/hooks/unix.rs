@@ -9,7 +9,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
-use crate::cage::{Cage, Verdict, confined};
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Dentry, Loop, Sock, argument, layout, load, peek};
 use crate::report::Report;
 
@@ -18,37 +18,37 @@ const ABSTRACT_PREFIX: u32 = 3;
 
 #[lsm(hook = "unix_stream_connect")]
 pub fn unix_stream_connect(context: LsmContext) -> i32 {
-    confined(|cage| {
+    confined(|sandbox| {
         // From Linux 6.16, the kernel can send a core dump to the host's collector over a kernel socket, in the context
         // of the crashed task.
         if Sock(argument(&context, 0)).belongs_to_the_kernel() {
             return Verdict::ALLOW;
         }
-        reach(cage, Action::Connect, Sock(argument(&context, 1)), Log::Always)
+        reach(sandbox, Action::Connect, Sock(argument(&context, 1)), Log::Always)
     })
 }
 
 #[lsm(hook = "unix_may_send")]
 pub fn unix_may_send(context: LsmContext) -> i32 {
-    confined(|cage| match load(argument(&context, 1) + layout!(socket_sock)) {
+    confined(|sandbox| match load(argument(&context, 1) + layout!(socket_sock)) {
         0 => Verdict::EACCES,
-        peer => reach(cage, Action::Send, Sock(peer), Log::Never),
+        peer => reach(sandbox, Action::Send, Sock(peer), Log::Never),
     })
 }
 
 #[inline(always)]
-fn reach(cage: Cage, action: Action, peer: Sock, log: Log) -> Verdict {
-    if peer.run() == cage.run {
+fn reach(sandbox: Sandbox, action: Action, peer: Sock, log: Log) -> Verdict {
+    if peer.run() == sandbox.run {
         return Verdict::ALLOW;
     }
     // SAFETY: the helper checks the socket's family, and returns null if it is not a Unix socket.
     let peer = unsafe { helper::bpf_skc_to_unix_sock(peer.0 as *mut _) } as u64;
     if peer == 0 {
-        return Report::new(cage, action, 0).decide(Verdict::EACCES);
+        return Report::new(sandbox, action, 0).decide(Verdict::EACCES);
     }
     let dentry: Dentry = load(peer + layout!(unix_dentry));
     if dentry.0 != 0 {
-        return require(cage, action, dentry, Rights::UNIX, log);
+        return require(sandbox, action, dentry, Rights::UNIX, log);
     }
     let address: u64 = peek(peer + layout!(unix_address));
     // An unnamed peer is the other end of a socket pair that was passed to the run.
@@ -57,15 +57,15 @@ fn reach(cage: Cage, action: Action, peer: Sock, log: Log) -> Verdict {
     }
     let name = address + layout!(unix_address_name) + u64::from(ABSTRACT_PREFIX);
     let len = peek::<u32>(address + layout!(unix_address_len)).saturating_sub(ABSTRACT_PREFIX);
-    let granted = cage.table.device(ABSTRACT_SOCKETS).is_some_and(|device| {
-        let mut feed = FeedName { table: cage.table, name, state: device.start.into() };
+    let granted = sandbox.table.device(ABSTRACT_SOCKETS).is_some_and(|device| {
+        let mut feed = FeedName { table: sandbox.table, name, state: device.start.into() };
         feed.run(len);
-        cage.table.state(feed.state as u16).rights.contains(Rights::UNIX)
+        sandbox.table.state(feed.state as u16).rights.contains(Rights::UNIX)
     });
     if granted && log == Log::Never {
         return Verdict::ALLOW;
     }
-    Report::abstract_socket(cage, action, name, len).decide(if granted { Verdict::ALLOW } else { Verdict::EACCES })
+    Report::abstract_socket(sandbox, action, name, len).decide(if granted { Verdict::ALLOW } else { Verdict::EACCES })
 }
 
 #[repr(C)]

@@ -41,7 +41,7 @@ enum Loop {
     Inserts { database: PathBuf, bytes: usize },
     /// For each line of input, open every file of a directory for writing, and print a time
     Changes { directory: PathBuf },
-    /// Follow the events that a caged `changes` makes. It prints their size too
+    /// Follow the events that a sandboxed `changes` makes. It prints their size too
     Events {
         socket: PathBuf,
         from_seq: u64,

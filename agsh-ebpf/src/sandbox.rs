@@ -38,13 +38,13 @@ impl Verdict {
 
 /// The sandbox of the current task: its run, and the table that applies to the run at this moment.
 #[derive(Clone, Copy)]
-pub struct Cage {
+pub struct Sandbox {
     /// The id of the run's cgroup.
     pub run: u64,
     pub table: &'static Table,
 }
 
-impl Cage {
+impl Sandbox {
     #[inline(always)]
     pub fn state(self) -> Option<&'static mut RunState> {
         state(self.run)
@@ -76,7 +76,7 @@ pub fn state(run: u64) -> Option<&'static mut RunState> {
 /// Runs `check` if the current task is in a run, and returns its verdict as a hook's return value. A task outside
 /// agsh's parent cgroup is always allowed.
 #[inline(always)]
-pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
+pub fn confined(check: impl FnOnce(Sandbox) -> Verdict) -> i32 {
     // The test is on an ancestor cgroup and not on the task's own, so it also covers cgroups nested in a run's.
     // SAFETY: the helper has no preconditions.
     if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
@@ -89,7 +89,7 @@ pub fn confined(check: impl FnOnce(Cage) -> Verdict) -> i32 {
         table = self::table(agsh_key_now(run));
     }
     errno(match table {
-        Some(table) => check(Cage { run, table }),
+        Some(table) => check(Sandbox { run, table }),
         None => without_table(run),
     })
 }
