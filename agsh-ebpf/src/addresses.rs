@@ -4,8 +4,8 @@ use agsh_common::net::{Address, MAX_NET_RULES, NetRequest, NetRule, flag};
 use agsh_common::run::{OWN_SOCKETS, RunState};
 use agsh_common::table::Table;
 
-use crate::sandbox;
 use crate::kernel::{Loop, Sock, forget, peek, unknown_zero};
+use crate::sandbox;
 
 /// The result of looking a request up: granted, denied, or matched by no rule.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -5,8 +5,8 @@
 use aya_ebpf::btf_maps::LruHashMap;
 use aya_ebpf::macros::btf_map;
 
-use crate::sandbox::Sandbox;
 use crate::kernel::{Dentry, Inode, opaque};
+use crate::sandbox::Sandbox;
 
 /// Maps a run, a device and an inode to the link count that the file had after the run last linked it. Once its entry
 /// is evicted, a file counts as shared, and the run cannot modify it in place.

@@ -13,12 +13,12 @@
 #![expect(clippy::cast_possible_truncation, reason = "hook arguments and loop state are 64-bit slots")]
 
 mod addresses;
-mod sandbox;
 mod hard_links;
 mod hooks;
 mod kernel;
 mod names;
 mod report;
+mod sandbox;
 mod shallow;
 mod walk;
 

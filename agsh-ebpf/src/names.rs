@@ -8,8 +8,8 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
 use crate::addresses::Ruling;
-use crate::sandbox::ON_DEMAND;
 use crate::kernel::{Loop, forget, unknown_zero};
+use crate::sandbox::ON_DEMAND;
 
 /// Maps the port of each gateway to the cgroup id of its run.
 #[btf_map]

@@ -13,8 +13,8 @@ use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
-use crate::sandbox::{self, Sandbox, Verdict};
 use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
+use crate::sandbox::{self, Sandbox, Verdict};
 
 #[btf_map]
 static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();

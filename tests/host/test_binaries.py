@@ -28,8 +28,8 @@ def path_of(installation, name):
 
 
 def binaries_check(installation):
-    (check,) = [it for it in json.loads(installation.cli("doctor", "--json").stdout)["checks"] if it["name"] == "binaries"]
-    return check
+    checks = json.loads(installation.cli("doctor", "--json").stdout)["checks"]
+    return next(check for check in checks if check["name"] == "binaries")
 
 
 def assert_named(installation, workspace, problem):
@@ -103,8 +103,7 @@ def test_a_service_that_a_person_starts_says_what_to_start_instead(agsh, name):
 
 @pytest.mark.parametrize(
     ("library", "holder"),
-    [("hyper", "agsh-broker"), ("rustls", "agsh-broker"), ("rusqlite", "agsh-broker"), ("jaq-core", "agsh-broker")]
-    + [("tokio", "agsh-broker"), ("rmcp", "agsh")],
+    [*((name, "agsh-broker") for name in ["hyper", "jaq-core", "rusqlite", "rustls", "tokio"]), ("rmcp", "agsh")],
 )
 def test_the_binaries_that_start_as_root_have_no_code_of_the_brokers_libraries(agsh, library, holder):
     # Each library's code names its source files, for its panics.

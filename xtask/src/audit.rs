@@ -31,7 +31,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     audit.args(["audit", "--deny=warnings"]);
     if let Some(database) = &args.database {
         // cargo-audit finds nothing wrong by a database that is empty.
-        ensure!(database.join("crates").is_dir(), "{} is no checkout of the advisory database", database.display());
+        let has_advisories = database.join("crates").read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        ensure!(has_advisories, "{} is no checkout of the advisory database", database.display());
         audit.args(["--no-fetch", "--no-yanked", "--db"]).arg(std::path::absolute(database)?);
     }
     audit.run()?;

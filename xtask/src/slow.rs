@@ -136,7 +136,8 @@ fn grpcurl(tools: &Tools) -> Result<PathBuf> {
     Ok(tools.cache.conda("grpcurl", "grpcurl")?.join("bin/grpcurl"))
 }
 
-/// Cargo clones the repository, and reads none of the checkout's files or settings. Returns the directory of the binaries.
+/// Cargo clones the repository, and reads none of the checkout's files or settings. Returns the directory of the
+/// binaries.
 fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
     let (checkout, root) = (&tools.checkout, tools.checkout.target.join("installed"));
     progress("Installing the last commit with cargo");

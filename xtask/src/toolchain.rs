@@ -80,11 +80,14 @@ pub fn install_bpf_linker(cache: &Cache) -> Result<()> {
     }
     let (llvm, polly) = (format!("llvm-{LLVM}-dev"), format!("libpolly-{LLVM}-dev"));
     apt::install(cache, &[&llvm, &polly])?;
-    progress("Building bpf-linker, which takes about two minutes");
+    progress("Building bpf-linker, which takes about a minute");
     let wanted = BPF_LINKER.map(|part| part.to_string()).join(".");
     command("cargo")
         .args(["install", "bpf-linker", "--version", &wanted, "--locked", "--force", "--no-default-features"])
         .arg(format!("--features=llvm-{LLVM}"))
+        // LLVM does its work, so optimizing bpf-linker itself would only make this step slower.
+        .arg("--debug")
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .env("PATH", format!("/usr/lib/llvm-{LLVM}/bin:{}", env::var("PATH")?))
         .run()?;
     ensure!(

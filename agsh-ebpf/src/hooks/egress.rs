@@ -12,7 +12,7 @@ use aya_ebpf::programs::SkBuffContext;
 
 use super::gateway;
 use crate::names::gateway_owner;
-use crate::{sandbox, report};
+use crate::{report, sandbox};
 
 const DROP: i32 = 0;
 const PASS: i32 = 1;

@@ -6,8 +6,8 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
-use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{File, Task, argument, argument_is_null, layout, load};
+use crate::sandbox::{Sandbox, Verdict, confined};
 
 /// `VM_EXEC` has the same value, so this constant also applies to the flags of a memory area.
 const PROT_EXEC: u64 = 4;

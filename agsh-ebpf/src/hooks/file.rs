@@ -7,8 +7,8 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Change, Log, judge, judge_found, refuse_in_place, require, set_attributes};
-use crate::sandbox::{Verdict, confined};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
+use crate::sandbox::{Verdict, confined};
 use crate::walk;
 
 const FMODE_READ: u32 = 1;
@@ -137,7 +137,9 @@ pub fn inode_removexattr(context: LsmContext) -> i32 {
 /// On kernels without this hook, ACLs are set as extended attributes, which `inode_setxattr` checks.
 #[lsm(hook = "inode_set_acl")]
 pub fn inode_set_acl(context: LsmContext) -> i32 {
-    confined(|sandbox| set_attributes(sandbox, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS }))
+    confined(|sandbox| {
+        set_attributes(sandbox, Dentry(argument(&context, 1)), || Change { sets_acl: true, ..Change::ALTERS })
+    })
 }
 
 #[lsm(hook = "inode_remove_acl")]

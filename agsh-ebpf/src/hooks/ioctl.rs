@@ -5,9 +5,9 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Change, forbid, set_attributes};
-use crate::sandbox::{Verdict, confined};
 use crate::kernel::{File, Task, argument};
 use crate::report::Report;
+use crate::sandbox::{Verdict, confined};
 
 const TIOCSTI: u32 = 0x5412;
 const TIOCLINUX: u32 = 0x541c;

@@ -6,10 +6,10 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use crate::addresses::{self, Ruling};
-use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
 use crate::names;
 use crate::report::Report;
+use crate::sandbox::{Sandbox, Verdict, confined};
 
 const AF_UNSPEC: u16 = 0;
 const AF_NETLINK: u16 = 16;
@@ -185,7 +185,9 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
         _ if owner != 0 => (Cause::Gateway, Verdict::EACCES),
         _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
         Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
-        Ruling::UNLISTED if names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => (Cause::Name, Verdict::ALLOW),
+        Ruling::UNLISTED if names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => {
+            (Cause::Name, Verdict::ALLOW)
+        }
         Ruling::UNLISTED if addresses::as_own(sandbox.run, &request) == Ruling::GRANTED => {
             (Cause::OwnSocket, Verdict::ALLOW)
         }
@@ -193,7 +195,8 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
     };
     if verdict == Verdict::ALLOW
         && action == Action::Send
-        && !sandbox.is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
+        && !sandbox
+            .is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
     {
         return verdict;
     }

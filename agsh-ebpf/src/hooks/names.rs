@@ -6,9 +6,9 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, held, is_vetting, judge_found, require, right_to_write};
-use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Dentry, argument, layout};
 use crate::report::Report;
+use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::{hard_links, walk};
 
 const RENAME_EXCHANGE: u64 = 2;

@@ -4,10 +4,10 @@ use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 
-use crate::sandbox::{Sandbox, Verdict};
 use crate::hard_links;
 use crate::kernel::{Dentry, Task};
 use crate::report::Report;
+use crate::sandbox::{Sandbox, Verdict};
 use crate::walk::{self, Found};
 
 /// Selects when an allowed operation is reported, in a run that was not started with `--record`.
@@ -83,7 +83,13 @@ pub fn set_attributes(sandbox: Sandbox, dentry: Dentry, change: impl FnOnce() ->
 /// Denies an in-place change to an otherwise writable file, if it is one of git's write-once objects or has hard links
 /// that the run did not make. Returns `None` if the usual check should decide.
 #[inline(always)]
-pub fn refuse_in_place(sandbox: Sandbox, action: Action, dentry: Dentry, found: Found, alters: bool) -> Option<Verdict> {
+pub fn refuse_in_place(
+    sandbox: Sandbox,
+    action: Action,
+    dentry: Dentry,
+    found: Found,
+    alters: bool,
+) -> Option<Verdict> {
     if !alters || !found.rights().contains(Rights::WRITE) || found.is_private() {
         return None;
     }
@@ -110,7 +116,12 @@ pub fn judge(sandbox: Sandbox, dentry: Dentry, ask: impl FnOnce() -> (Action, Ri
 }
 
 #[inline(always)]
-pub fn judge_found(sandbox: Sandbox, dentry: Dentry, found: Found, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
+pub fn judge_found(
+    sandbox: Sandbox,
+    dentry: Dentry,
+    found: Found,
+    ask: impl FnOnce() -> (Action, Rights, Log),
+) -> Verdict {
     let (action, need, log) = ask();
     let missing = need.without(held(sandbox, found));
     let denied = missing != Rights::NONE;

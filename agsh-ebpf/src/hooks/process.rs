@@ -4,9 +4,9 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Task, argument, argument_is_null};
 use crate::report::Report;
+use crate::sandbox::{Sandbox, Verdict, confined};
 
 #[inline(always)]
 fn reach(sandbox: Sandbox, action: Action, target: u64) -> Verdict {

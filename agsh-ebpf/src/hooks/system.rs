@@ -5,8 +5,8 @@ use agsh_common::event::Action;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use crate::sandbox::{Verdict, confined};
 use crate::report::Report;
+use crate::sandbox::{Verdict, confined};
 
 #[inline(always)]
 fn forbid(action: Action) -> i32 {

@@ -9,9 +9,9 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
-use crate::sandbox::{Sandbox, Verdict, confined};
 use crate::kernel::{Dentry, Loop, Sock, argument, layout, load, peek};
 use crate::report::Report;
+use crate::sandbox::{Sandbox, Verdict, confined};
 
 /// The size of the address family and the NUL byte that precede an abstract name in a `sockaddr_un`.
 const ABSTRACT_PREFIX: u32 = 3;

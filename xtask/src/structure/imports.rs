@@ -82,11 +82,11 @@ fn collect_paths(tokens: TokenStream, module: &[String], paths: &mut Vec<RustPat
     }
 }
 
-/// Returns the tokens after the item that `tokens` start with.
+/// Returns the tokens after the item, field or variant that `tokens` start with.
 fn skip_item(tokens: &[TokenTree]) -> &[TokenTree] {
     let is_end = |token: &TokenTree| match token {
         TokenTree::Group(group) => group.delimiter() == Delimiter::Brace,
-        TokenTree::Punct(mark) => mark.as_char() == ';',
+        TokenTree::Punct(mark) => [';', ','].contains(&mark.as_char()),
         _ => false,
     };
     tokens.iter().position(is_end).map_or(&[], |end| &tokens[end + 1..])
@@ -152,6 +152,7 @@ mod tests {
             "use crate::{c::C, a};",
             "fn f() { format!(\"{}\", crate::a::name()) }",
             "mod inner { use super::super::super::a::*; }",
+            "struct S { #[cfg(test)] a: u8, b: crate::a::A }",
             "#[cfg(test)] mod tests {} use crate::a::A;",
         ] {
             assert_eq!(cycle(text).as_deref(), Some("a.rs d/b.rs a.rs"), "{text}");

@@ -1,4 +1,5 @@
-//! Checks each crate's source: its size, its ban on unsafe code, and that its files do not import each other in a cycle.
+//! Checks each crate's source: its size, its ban on unsafe code, and that its files do not import each other in a
+//! cycle.
 
 use std::collections::BTreeMap;
 use std::fs;

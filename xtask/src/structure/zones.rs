@@ -5,7 +5,7 @@ use std::fs;
 
 use anyhow::{Context as _, Result};
 
-use crate::checkout::{CRATES, Checkout};
+use crate::checkout::{BINARIES, CRATES, Checkout};
 use crate::graph::Graph;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +26,9 @@ const ZONES: [(Zone, &str); 5] = [
     (Zone::Broker, "audit broker egress redact server verbs"),
     (Zone::Caller, "client launch mcp"),
 ];
+/// The crate that each of [`BINARIES`] calls.
+const ENTRY_CRATES: [&str; 4] = ["agsh-client", "agsh-enforcer", "agsh-server", "agsh-worker"];
+const ASYNC_RUNTIMES: [&str; 4] = ["async-executor", "async-std", "futures-executor", "tokio"];
 /// The worker's binary builds the sandbox that the worker then runs in.
 const ALLOWED_CROSSING: (&str, &str) = ("agsh-worker", "agsh-sandbox");
 /// These run as root. Each has a file that lists all that it links, so that a new dependency shows in a review.
@@ -43,10 +46,24 @@ pub fn problems(checkout: &Checkout, graph: &Graph) -> Result<Vec<String>> {
         let list = fs::read_to_string(checkout.root.join(&path)).with_context(|| format!("cannot read {path}"))?;
         problems.extend(differences_from_list(graph, &format!("agsh-{name}"), &list, &path));
     }
-    if graph.beneath("agsh-launch").contains("tokio") {
-        problems.push("agsh-launch links tokio, and must have no async runtime".into());
+    for runtime in graph.beneath("agsh-launch").intersection(&ASYNC_RUNTIMES.into()) {
+        problems.push(format!("agsh-launch links {runtime}, and must have no async runtime"));
+    }
+    for (binary, entry) in BINARIES.into_iter().zip(ENTRY_CRATES) {
+        let path = format!("agsh-user/src/bin/{binary}.rs");
+        let source = fs::read_to_string(checkout.root.join(&path)).with_context(|| format!("cannot read {path}"))?;
+        problems.extend(other_crates(graph, &source, entry).map(|name| format!("{path} must not use {name}")));
     }
     Ok(problems)
+}
+
+/// The crates that a binary's `source` names, apart from its `entry` and `agsh-sys`. The binaries share one list of
+/// dependencies, so only their source says which of them each links.
+fn other_crates<'a>(graph: &'a Graph, source: &'a str, entry: &'a str) -> impl Iterator<Item = &'a str> {
+    let code = source.lines().filter(|line| !line.starts_with("//"));
+    let words: BTreeSet<_> = code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_')).collect();
+    let others = graph.crates().filter(move |name| ![entry, "agsh-sys"].contains(name));
+    others.filter(move |name| words.contains(name.replace('-', "_").as_str()))
 }
 
 fn zone_of(name: &str) -> Option<Zone> {
@@ -110,6 +127,14 @@ mod tests {
             let problems = differences(&format!("0agsh-enforcer\n1{name}"), name);
             assert_eq!(problems, [format!("agsh-enforcer runs as root, and must not link {name}")]);
         }
+    }
+
+    #[test]
+    fn a_binary_may_name_only_its_own_crate() {
+        let graph = Graph::parse("0agsh\n1agsh-enforcer\n1agsh-server\n1agsh-sys").unwrap();
+        let others = |source| other_crates(&graph, source, "agsh-enforcer").collect::<Vec<_>>();
+        assert!(others("//! agsh_server\nagsh_sys::a!(); fn main() { agsh_enforcer::main() }").is_empty());
+        assert_eq!(others("use agsh_server as other;"), ["agsh-server"]);
     }
 
     #[test]

@@ -48,8 +48,8 @@ pub enum Request {
     Watch { known: Option<Vec<String>> },
     /// Checks a token. Answered with `Ok` if it belongs to the run's agent identity, and otherwise with the reason.
     Vouch { token: String },
-    /// Answered with a [`Reply::Progress`] every [`HEARTBEAT_INTERVAL`], and finally with a [`Reply::Done`]. If `progress` is
-    /// set, the verb's own progress messages are sent too.
+    /// Answered with a [`Reply::Progress`] every [`HEARTBEAT_INTERVAL`], and finally with a [`Reply::Done`]. If
+    /// `progress` is set, the verb's own progress messages are sent too.
     Call {
         verb: String,
         arguments: Object,

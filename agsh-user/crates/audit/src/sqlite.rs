@@ -126,6 +126,8 @@ pub(crate) fn open_reader(path: &Path) -> rusqlite::Result<Connection> {
 fn connect(path: &Path, access: OpenFlags) -> rusqlite::Result<Connection> {
     let db = Connection::open_with_flags(path, access | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     db.busy_timeout(BUSY_TIMEOUT)?;
+    // The broker cannot write to the directories in which SQLite would make temporary files.
+    db.pragma_update(None, "temp_store", "MEMORY")?;
     Ok(db)
 }
 

@@ -23,8 +23,8 @@ use crate::broker::Broker;
 use crate::call::Caller;
 use crate::run::Run;
 
-/// The shortest time between two progress messages. The longest is [`HEARTBEAT_INTERVAL`], because some clients give up on a
-/// silent call, and because `agsh mcp` must be able to tell that the broker is alive.
+/// The shortest time between two progress messages. The longest is [`HEARTBEAT_INTERVAL`], because some clients give up
+/// on a silent call, and because `agsh mcp` must be able to tell that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {

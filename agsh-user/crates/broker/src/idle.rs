@@ -10,7 +10,7 @@ use crate::control::ControlApi;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Broker {
-    /// Lists every reason for the services to keep running, except open connections to the human door.
+    /// Returns the first reason for the services to keep running, except open connections to the human door.
     fn reason_to_stay(&self) -> Option<&'static str> {
         if !self.runs.is_empty() {
             Some("a run is live")

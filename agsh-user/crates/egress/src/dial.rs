@@ -224,7 +224,7 @@ fn send_connect(
     }
     let outcome = tunnel.oneshot(target.clone()).map(move |stream| match (stream, status.get()) {
         (Ok(stream), _) => Ok(stream.into_inner()),
-        (Err(_), Some(Some(status))) if !status.is_success() => {
+        (Err(_), Some(Some(status))) if *status != StatusCode::OK => {
             Err(Error::new(format!("the site's proxy refused to connect to {target}: {status}")))
         }
         (Err(cause), _) => {

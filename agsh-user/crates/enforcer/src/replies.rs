@@ -65,8 +65,8 @@ impl From<NotStarted> for Reply {
     }
 }
 
-/// Sends [`Reply::Heartbeat`] for as long as `work` takes, so that the caller can tell a slow enforcer from one that has
-/// stopped.
+/// Sends [`Reply::Heartbeat`] for as long as `work` takes, so that the caller can tell a slow enforcer from one that
+/// has stopped.
 pub(crate) fn with_heartbeat<T>(caller: &UnixStream, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {

@@ -42,7 +42,7 @@ pub struct Batch {
     /// The counters of each run for which they have changed.
     pub counters: Vec<(RunId, Counters)>,
     pub ended: Vec<(RunId, Ending)>,
-    /// Set in every batch for as long as the fault lasts.
+    /// Set in every batch of the kind `Log` for as long as the fault lasts.
     pub hook_fault: Option<HookFault>,
     /// Replies to the broker's requests, by request number: the result of each [`FromBroker::Regrant`], and `Ok` for
     /// each [`FromBroker::Sync`] whose events have all been sent.

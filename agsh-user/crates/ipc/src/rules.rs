@@ -9,7 +9,7 @@ use agsh_sys::wire;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-/// The run's rules as they were at its start. Grants may have been added since, but no grant lifts a deny.
+/// The run's rules as they were at its start. Later grants, and the denies that they lift, are not in them.
 #[derive(Serialize, Deserialize)]
 pub struct Rules {
     pub workspace: PathBuf,

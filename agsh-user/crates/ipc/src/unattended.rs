@@ -26,8 +26,8 @@ pub struct LauncherInit {
 /// The single command that the broker gives a launcher.
 #[derive(Serialize, Deserialize)]
 pub enum LauncherCommand {
-    /// Starts the run. With `is_interactive`, each further message is more input for it, and the run ends when the socket
-    /// closes.
+    /// Starts the run. With `is_interactive`, each further message is more input for it, and the run ends when the
+    /// socket closes.
     Run { labels: BTreeMap<String, String>, input: String, is_interactive: bool },
     /// Watches a trigger's files, and reports changes until the socket closes.
     Watch,

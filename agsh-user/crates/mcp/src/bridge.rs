@@ -1,7 +1,7 @@
 //! Forwards the MCP server's calls to the broker, over the agent door.
 //!
 //! A call has no timeout as long as the broker keeps sending heartbeats. Every other wait for the broker ends after
-//! [`HEARTBEAT_TIMEOUT_SECONDS`].
+//! [`HEARTBEAT_TIMEOUT_SECONDS`], unless the broker answers that it is busy.
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -67,7 +67,7 @@ pub(crate) fn cover(targets: Vec<Target<'_>>) -> Result<Vec<Covered>> {
         let make = || {
             copy.parent().map_or(Ok(()), fs::create_dir_all)?;
             fs::write(&copy, &stand_in.content)?;
-            // The stand-in keeps the real file's mode, since git would report a different one as a change.
+            // The stand-in keeps the real file's execute bits, since git would report a different one as a change.
             fs::set_permissions(&copy, fs::Permissions::from_mode(file.metadata()?.mode() & 0o777 | 0o600))?;
             chown(&copy, Some(owner.0), Some(owner.1))?;
             File::options().read(true).write(true).open(&copy)

@@ -68,7 +68,7 @@ impl Store {
         // The broker must start even on a full disk, where it can neither create this file nor delete rows from it.
         match sqlite::open(&ends, &ENDS_LAYOUT) {
             Err(sqlite::Error::NoRoom { .. }) => {
-                let in_memory = ENDS_LAYOUT.schema.replace("CREATE", "PRAGMA temp_store = MEMORY; CREATE TEMP");
+                let in_memory = ENDS_LAYOUT.schema.replace("CREATE", "CREATE TEMP");
                 db.execute_batch(&in_memory).map_err(failed)?;
             }
             opened => {

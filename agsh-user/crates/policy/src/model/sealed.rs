@@ -17,8 +17,8 @@ use crate::model::ports::Ports;
 use crate::model::rules::{Author, Kind, List, open_ports};
 use crate::model::survey::Survey;
 
-/// Everything that a run may do. A value from another process must not be trusted until [`crate::Host::apply_host_policy`] accepts
-/// it.
+/// Everything that a run may do. A value from another process must not be trusted until
+/// [`crate::Host::apply_host_policy`] accepts it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedManifest {
     pub workspace: PathBuf,

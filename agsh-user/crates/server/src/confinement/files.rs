@@ -30,17 +30,14 @@ const DEVICES: [(&str, Rights); 2] =
 /// Each path with the rights that the broker has beneath it.
 pub(super) fn of_broker(home: &Home, settings: &Settings) -> Result<Vec<(PathBuf, Rights)>> {
     let mut grants: Vec<_> = DEVICES.into_iter().map(|(path, rights)| (path.into(), rights)).collect();
-    grants.extend(all_but(Path::new("/"), &unreadable()).into_iter().map(|path| (path, READ)));
+    grants.extend(all_but(Path::new("/"), &unreadable(home)).into_iter().map(|path| (path, READ)));
     grants.extend(configuration(home).into_iter().map(|path| (path, READ)));
-    grants.extend(own_program()?.into_iter().map(|path| (path, EXECUTE)));
+    grants.extend(own_program()?);
     grants.push((home.state.clone(), WRITE));
     grants.push((home.trust(), WRITE));
     for destination in settings.exporters.values() {
-        // An exporter creates the directories that its file lacks.
-        if let Destination::File(rotation) = destination
-            && let Some(directory) = rotation.path.ancestors().skip(1).find(|path| path.is_dir())
-        {
-            grants.push((directory.into(), WRITE));
+        if let Destination::File(rotation) = destination {
+            grants.extend(export_directory(&rotation.path).map(|directory| (directory.into(), WRITE)));
         }
     }
     Ok(grants)
@@ -65,16 +62,23 @@ pub(super) fn restrict_to(grants: &[(PathBuf, Rights)]) -> Result<bool> {
     Ok(restrict().context("cannot confine the broker with Landlock")?.ruleset != RulesetStatus::NotEnforced)
 }
 
-/// Real paths.
-fn unreadable() -> Vec<PathBuf> {
+/// Creates the directory of an exported file, so that the rule need not be on a wider one. If the broker may not, the
+/// rule goes on the nearest directory that exists, and the export starts once the operator has created the rest.
+fn export_directory(file: &Path) -> Option<&Path> {
+    let _ = fs::create_dir_all(file.parent()?);
+    file.ancestors().skip(1).find(|path| path.is_dir())
+}
+
+/// Returns the real paths of the directories that the broker cannot read.
+fn unreadable(home: &Home) -> Vec<PathBuf> {
     let own_user = User::from_uid(geteuid()).ok().flatten();
-    // System users often have `/` for a home.
-    let own_home = own_user.map(|user| user.dir).filter(|home| home.parent().is_some());
+    // A system user often has `/` for a home, and the package's user has the state directory.
+    let own_home = own_user.map(|user| user.dir).filter(|path| path.parent().is_some() && *path != home.state);
     UNREADABLE.into_iter().map(PathBuf::from).chain(own_home).filter_map(|path| path.canonicalize().ok()).collect()
 }
 
-/// The fewest paths that cover all of `top` but `excluded`. Landlock has no deny rules, so a directory above an excluded
-/// path is granted entry by entry.
+/// The fewest paths that cover all of `top` but `excluded`. Landlock has no deny rules, so a directory above an
+/// excluded path is granted entry by entry.
 pub(super) fn all_but(top: &Path, excluded: &[PathBuf]) -> Vec<PathBuf> {
     if excluded.iter().any(|path| path == top) {
         return Vec::new();
@@ -99,16 +103,18 @@ fn configuration(home: &Home) -> Vec<PathBuf> {
 }
 
 /// This binary, its loader and its libraries, which the broker executes again for each jq filter.
-fn own_program() -> Result<Vec<PathBuf>> {
+fn own_program() -> Result<Vec<(PathBuf, Rights)>> {
     let maps = fs::read("/proc/self/maps").context("cannot read /proc/self/maps")?;
     // This names the binary even if an upgrade has replaced the file.
-    let mut paths = vec![PathBuf::from("/proc/self/exe")];
-    for line in String::from_utf8_lossy(&maps).lines() {
-        if let Some(start) = line.find('/')
-            && line[..start].contains(" r-xp ")
-        {
-            paths.push(line[start..].into());
+    let mut grants = vec![(PathBuf::from("/proc/self/exe"), EXECUTE)];
+    for line in String::from_utf8_lossy(&maps).lines().filter(|line| line.contains(" r-xp ")) {
+        let Some((directory, name)) = line.find('/').and_then(|start| line[start..].rsplit_once('/')) else { continue };
+        if name.starts_with("ld-") {
+            // A rule is on an inode, and an upgrade of the C library replaces the loader's.
+            grants.push((directory.into(), EXECUTE));
+        } else {
+            grants.push((Path::new(directory).join(name), READ));
         }
     }
-    Ok(paths)
+    Ok(grants)
 }

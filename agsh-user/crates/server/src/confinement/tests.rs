@@ -14,16 +14,17 @@ use nix::unistd::{User, geteuid};
 
 use super::*;
 
-/// `attempts` gets a directory that has an installation, an exporter's directory `export`, and a directory `other`.
+/// `attempts` gets a directory that has an installation, and a directory `other` in which an
+/// exporter's directory does not exist yet.
 fn confined(attempts: impl FnOnce(&Path) + Send) {
     let directory = tempfile::tempdir().unwrap();
     let top = directory.path();
     let home = Home::at(top);
-    for made in [&home.config, &home.state, &home.trust(), &top.join("export"), &top.join("other")] {
+    for made in [&home.config, &home.state, &home.trust(), &top.join("other")] {
         fs::create_dir_all(made).unwrap();
         fs::write(made.join("file"), "text").unwrap();
     }
-    let rotation = Rotation { path: top.join("export/new/events.jsonl"), max_bytes: 1 << 20, keep: 1 };
+    let rotation = Rotation { path: top.join("other/export/events.jsonl"), max_bytes: 1 << 20, keep: 1 };
     let settings = Settings { exporters: [("a".into(), Destination::File(rotation))].into(), ..Settings::default() };
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -41,7 +42,7 @@ fn assert_denied<T: std::fmt::Debug>(result: std::io::Result<T>) {
 #[test]
 fn the_broker_writes_only_its_state_and_its_exports() {
     confined(|top| {
-        for allowed in ["state", "run/door/trust", "export"] {
+        for allowed in ["state", "run/door/trust", "other/export"] {
             fs::create_dir(top.join(allowed).join("new")).unwrap();
             fs::write(top.join(allowed).join("file"), "changed").unwrap();
             fs::remove_file(top.join(allowed).join("file")).unwrap();
