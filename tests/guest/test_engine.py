@@ -13,6 +13,8 @@ from support.children import decide
 from support.model import Turn, calling, scripted_model
 from support.triggers import Triggers
 
+pytestmark = pytest.mark.slow("oldest")
+
 ENGINEER = 'extends = ["engineer"]\n'
 
 
@@ -45,7 +47,6 @@ def test_an_engine_has_the_verbs_and_the_model_and_no_other_way_out(agsh, model,
     assert "example.org" in done.stderr and agsh.runs() == []
 
 
-@pytest.mark.slow("oldest")
 @pytest.mark.parametrize("kind", ["grandchild", "engine"])
 def test_descendants_of_a_killed_run_are_logged_as_killed(agsh, tree, kind):
     caller, runs = families.start(agsh, tree(), kind)
@@ -53,7 +54,6 @@ def test_descendants_of_a_killed_run_are_logged_as_killed(agsh, tree, kind):
     assert families.endings(agsh, caller, runs) == [("killed", None)] * len(runs)
 
 
-@pytest.mark.slow("oldest")
 def test_a_plan_waits_for_the_services_and_its_tasks_are_killed_with_it(agsh, tree):
     workspace = tree()
     plan = plans.ENGINEER + plans.task("first", "echo 1 >> ran; until test -e go; do sleep 0.5; done")

@@ -10,6 +10,8 @@ import pytest
 from support.mcp_client import Mcp
 from support.repository import MANIFEST
 
+pytestmark = pytest.mark.slow("newest")
+
 # Debian's, or with the newer kernel a newer one, where the machine has it.
 NEWER = Path("/usr/local/bin/git")
 GIT = NEWER if NEWER.exists() and os.environ["AGSH_KERNEL"] != "6.1" else Path("/usr/bin/git")
@@ -133,7 +135,6 @@ def test_settings_cannot_be_written_directly(shell):
     shell.mcp.result("write_file", path=str(shell.path / ".git/info/exclude"), content="*.o\n")
 
 
-@pytest.mark.slow("newest")
 def test_a_lock_file_is_copied_and_must_be_a_regular_file(shell):
     commit = "perl -e 'rename(q(.git/config.lock), q(.git/config)) or die $!'"
     shell.is_denied(f"mkfifo .git/config.lock; {commit}", ".git/config")
@@ -187,7 +188,6 @@ def test_a_link_cannot_stand_in_for_a_protected_directory(shell):
     assert "submodule" in shell.is_denied("mkdir .git/modules", ".git/modules")
 
 
-@pytest.mark.slow("newest")
 def test_pointers_lead_only_to_protected_directories(shell):
     shell.works("mkdir -p w .git/worktrees/w open/worktrees/w")
     shell.is_denied("echo 'gitdir: ../open' >w/.git", "w/.git")
@@ -203,7 +203,6 @@ def test_pointers_lead_only_to_protected_directories(shell):
     shell.is_denied("rm w/.git; mkdir -p x.git/worktrees/w; " + imitation.format("x.git/worktrees/w"), "w/.git")
 
 
-@pytest.mark.slow("newest")
 def test_a_rebase_can_be_edited_but_not_left_with_a_program_to_run(shell):
     shell.works("for n in 1 2 3; do echo $n >$n; git add $n; git -c maintenance.auto=false commit -qm $n; done")
     todo = ".git/rebase-merge/git-rebase-todo"

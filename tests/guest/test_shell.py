@@ -8,6 +8,8 @@ from support.agsh import PATIENCE
 from support.children import ask, decide
 from support.mcp_client import Mcp
 
+pytestmark = pytest.mark.slow("newest")
+
 MANIFEST = """extends = ["engineer"]
 fs.deny = ["**/.env", "nest/key"]
 limits = { memory = "96MiB", processes = 24, call_memory = "128MiB" }

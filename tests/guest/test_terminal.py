@@ -8,6 +8,8 @@ import pytest
 
 from support.agsh import eventually
 
+pytestmark = pytest.mark.slow("oldest")
+
 RUN = "agsh run --role engineer --user alice --"
 
 

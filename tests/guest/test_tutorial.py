@@ -11,7 +11,7 @@ import pytest
 from support.agsh import BINARIES, PATIENCE, as_user, copy_binaries, populate
 from support.guest import new_directory
 
-pytestmark = pytest.mark.one_kernel("oldest")
+pytestmark = pytest.mark.one_kernel("newest")
 
 PAGE = Path(os.environ["AGSH_REPO"], "docs/getting-started.md")
 # The page's user is `dev`.
@@ -75,7 +75,7 @@ def test_each_command_of_the_tutorial_prints_what_the_page_shows(clone):
             script = f"{typed}; status=$?; pwd; exit $status"
             done = subprocess.run(script, shell=True, stderr=subprocess.STDOUT, timeout=PATIENCE, **options)
             output, _, directory = done.stdout.removesuffix("\n").rpartition("\n")
-            assert (done.returncode != 0) == any(line.startswith(("cat:", "denied")) for line in shown), done.stdout
+            assert (done.returncode != 0) == any("denied read of" in line for line in shown), done.stdout
         assert_shown(shown, output, ids)
     server.communicate(timeout=PATIENCE)
     assert server.returncode == 0

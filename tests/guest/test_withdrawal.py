@@ -10,7 +10,7 @@ def test_the_programs_stay_only_while_a_run_needs_them(agsh, tree):
     with agsh.start("run", *agsh.flags(tree(), 'extends = ["reviewer"]'), "--", "sh", "-c", "echo; read _") as run:
         run.stdout.readline()
         # After the test of an upgrade the services are of another build, and going back would load the programs again.
-        same = Agsh(agsh.scratch, binary=Path(f"/proc/{agsh.services()['enforcer']}/exe").readlink())
+        same = Agsh(agsh.scratch, binary=Path(f"/proc/{agsh.services()['enforcer']}/exe").readlink().with_name("agsh"))
         agsh.stop()
         assert all(place.exists() for place in places)
     eventually(lambda: same.runs() == [], "the run has ended")

@@ -70,21 +70,27 @@ impl Tools {
         ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "agsh builds only on x86-64 Linux");
         let (checkout, cache) = (Checkout::find()?, Cache::open()?);
         toolchain::select(&checkout)?;
-        apt::install(&cache, &packages(tier))?;
-        let qemu = (tier >= Tier::Demo).then(|| qemu::set_up(&cache)).transpose()?;
+        apt::install(&cache, &packages(Tier::Build))?;
         toolchain::add_source(&cache)?;
         if tier >= Tier::Tests {
             toolchain::add_component("clippy", "bin/cargo-clippy")?;
             toolchain::add_component("rustfmt", "bin/cargo-fmt")?;
         }
-        let make_venvs = || {
+        toolchain::install_llvm(&cache)?;
+        // apt, pip and npm each keep one core busy at most, so bpf-linker is built meanwhile.
+        let install_the_rest = || {
+            apt::install(&cache, &packages(tier))?;
+            let qemu = (tier >= Tier::Demo).then(|| qemu::set_up(&cache)).transpose()?;
             let requirements = || fs::read_to_string(checkout.root.join("tests/requirements.txt"));
             let main = || make_venv(&cache, "venv", &requirements().context("cannot read tests/requirements.txt")?);
             let old = || make_venv(&cache, "venv-old-mcp", OLD_MCP);
-            Ok(((tier >= Tier::Demo).then(main).transpose()?, (tier >= Tier::Tests).then(old).transpose()?))
+            let node = || install_node_modules(&cache, &checkout);
+            let (venv, old_mcp_venv) =
+                both(|| (tier >= Tier::Demo).then(main).transpose(), || (tier >= Tier::Tests).then(old).transpose())?;
+            Ok((qemu, venv, old_mcp_venv, (tier >= Tier::Tests).then(node).transpose()?))
         };
-        let ((), (venv, old_mcp_venv)) = both(|| toolchain::install_bpf_linker(&cache), make_venvs)?;
-        let node_modules = (tier >= Tier::Tests).then(|| install_node_modules(&cache, &checkout)).transpose()?;
+        let ((), (qemu, venv, old_mcp_venv, node_modules)) =
+            both(|| toolchain::install_bpf_linker(&cache), install_the_rest)?;
         Ok(Self { checkout, cache, qemu, venv, old_mcp_venv, node_modules })
     }
 

@@ -1,6 +1,6 @@
 //! `cargo xtask test`: the unit tests, and the black-box tests on this machine and in guests.
 
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -48,8 +48,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let fetch = || series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>();
     progress("Building agsh");
     // Development dependencies change the features of the others, so building the tests later would build much twice.
-    let build =
-        || tools.checkout.command("cargo").arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
+    let build = || cargo(&tools).arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
     let (kernels, ()) = both(fetch, build)?;
 
     let (with_bpf, without_bpf) = match kernels.as_slice() {
@@ -71,8 +70,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(suite::report(others.chain(guests)))
 }
 
+/// Cargo, set to build unit tests quickly. A wrapper that the user has set, such as a cache, is left in place.
+fn cargo(tools: &Tools) -> Command {
+    const WRAPPER: &str = "RUSTC_WRAPPER";
+    let mut cargo = tools.checkout.command("cargo");
+    if std::env::var_os(WRAPPER).is_none() {
+        cargo.env(WRAPPER, tools.checkout.root.join("xtask/rustc-for-tests.sh"));
+    }
+    cargo
+}
+
 fn unit_tests(tools: &Tools, tally: &mut Tally) -> Result<()> {
-    let status = tools.checkout.command("cargo").args(["test", "--no-fail-fast"]).args(HOST_CRATES).stream(|line| {
+    let status = cargo(tools).args(["test", "--no-fail-fast"]).args(HOST_CRATES).stream(|line| {
         println!("{line}");
         tally.read_cargo(line);
     })?;

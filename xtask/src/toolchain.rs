@@ -73,13 +73,19 @@ fn link_source_from_conda(cache: &Cache) -> Result<()> {
     symlink(prefix.join("lib/rustlib/src"), &link).with_context(|| format!("cannot create {}", link.display()))
 }
 
+/// Installs what building bpf-linker needs, unless that is built already.
+pub fn install_llvm(cache: &Cache) -> Result<()> {
+    if has_bpf_linker() {
+        return Ok(());
+    }
+    apt::install(cache, &[&format!("llvm-{LLVM}-dev"), &format!("libpolly-{LLVM}-dev")])
+}
+
 pub fn install_bpf_linker(cache: &Cache) -> Result<()> {
     let _lock = cache.lock("bpf-linker")?;
     if has_bpf_linker() {
         return Ok(());
     }
-    let (llvm, polly) = (format!("llvm-{LLVM}-dev"), format!("libpolly-{LLVM}-dev"));
-    apt::install(cache, &[&llvm, &polly])?;
     progress("Building bpf-linker, which takes about a minute");
     let wanted = BPF_LINKER.map(|part| part.to_string()).join(".");
     command("cargo")

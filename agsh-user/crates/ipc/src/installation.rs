@@ -21,7 +21,6 @@ const OWN_FILE: &str = "/proc/self/exe";
 /// An open descriptor of each binary, all of which have passed the checks.
 pub struct Installation {
     files: Vec<(Binary, File)>,
-    build_id: String,
 }
 
 impl Installation {
@@ -29,12 +28,9 @@ impl Installation {
         Self::open_all().map_err(|problem| Error::new(format!("{problem}; {FIX}")))
     }
 
-    /// Runs the same checks as [`Self::open`], and returns the result as a line of `agsh doctor`.
-    pub fn check() -> Check {
-        match Self::open_all() {
-            Ok(installation) => Check::passed("binaries", format!("all are of build {}", installation.build_id)),
-            Err(problem) => Check::failed("binaries", problem.to_string(), FIX),
-        }
+    /// Runs the same checks as [`Self::open`], and returns a line for `agsh doctor` if one fails.
+    pub fn failed_check() -> Option<Check> {
+        Self::open_all().err().map(|problem| Check::failed("binaries", problem.to_string(), FIX))
     }
 
     /// Returns a path by which this process, or a fork of it, executes the file that was checked. The path is valid
@@ -62,7 +58,7 @@ impl Installation {
         if !problems.is_empty() {
             return Err(Error::new(problems.join("; ")));
         }
-        Ok(Self { files, build_id })
+        Ok(Self { files })
     }
 }
 

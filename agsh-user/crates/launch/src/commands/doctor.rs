@@ -22,17 +22,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> ExitCode {
-    let binaries = Installation::check();
+    let faulty_binaries = Installation::failed_check();
     let mut checks = host_checks::checks();
     // Only the enforcer can prove that the hooks deny access. Do not start it on a host that has already failed a
     // check.
-    if binaries.ok && checks.iter().all(|check| check.ok) {
+    if faulty_binaries.is_none() && checks.iter().all(|check| check.ok) {
         match enforcer_checks(&Home::from_env()) {
             Ok(from_enforcer) => checks = from_enforcer,
             Err(error) => checks.push(Check::failed("services", describe(error.as_ref()), "run `sudo agsh doctor`")),
         }
     }
-    checks.insert(0, binaries);
+    checks.extend(faulty_binaries);
     let ok = checks.iter().all(|check| check.ok);
     let report = if args.json {
         serde_json::json!({ "ok": ok, "checks": checks }).to_string()
