@@ -19,6 +19,8 @@ use crate::{clock, socket};
 pub const PARENT_CGROUP_PREFIX: &str = "agsh";
 /// A caller with more ancestors than this is rejected, because each ancestor costs the services a read of `/proc`.
 const MAX_ANCESTORS: usize = 128;
+/// How many ancestors may exit while they are being read. An ancestor that `/proc` hides would otherwise loop for ever.
+const MAX_RESTARTS: usize = 3;
 
 /// Identifies a process by its pid and start time, so that it is not confused with a later process that reuses the pid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,18 +109,10 @@ impl Peer {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials).context("cannot identify the caller")?;
         let groups = socket::peer_groups(socket).context("cannot read the caller's groups")?;
         let pid = credentials.pid();
-        let Stat { start_ticks, name, mut parent, .. } = Stat::read(pid)?;
+        let Stat { start_ticks, name, .. } = Stat::read(pid)?;
         let process = ProcessId { pid, start_ticks };
         let cgroup = cgroup_of(pid).context("cannot read the caller's cgroup")?;
-        let mut ancestors = Vec::new();
-        while parent > 1 && sandbox_name(&cgroup).is_none() {
-            if ancestors.len() == MAX_ANCESTORS {
-                return Err(Error::new(format!("the caller has over {MAX_ANCESTORS} ancestors")));
-            }
-            let stat = Stat::read(parent)?;
-            ancestors.push(ProcessId { pid: parent, start_ticks: stat.start_ticks });
-            parent = stat.parent;
-        }
+        let ancestors = if sandbox_name(&cgroup).is_some() { Vec::new() } else { ancestors(pid, Stat::read)? };
         // From Linux 6.5, a pidfd of the peer confirms that its pid was not reused while /proc was being read.
         let gone = match getsockopt(&socket, sockopt::PeerPidfd) {
             Ok(handle) => PidFd::from(handle).has_ended(),
@@ -134,6 +128,32 @@ impl Peer {
     pub fn sandbox_name(&self) -> Option<&str> {
         sandbox_name(&self.cgroup)
     }
+}
+
+/// Returns the ancestors of `pid`, its parent first. One of them may exit during the walk. The kernel then gives its
+/// children another parent, so the walk starts again.
+fn ancestors(pid: i32, mut read: impl FnMut(i32) -> Result<Stat>) -> Result<Vec<ProcessId>> {
+    let mut found = Vec::new();
+    let mut restarts = 0;
+    let mut parent = read(pid)?.parent;
+    while parent > 1 {
+        if found.len() == MAX_ANCESTORS {
+            return Err(Error::new(format!("the caller has over {MAX_ANCESTORS} ancestors")));
+        }
+        match read(parent) {
+            Ok(stat) => {
+                found.push(ProcessId { pid: parent, start_ticks: stat.start_ticks });
+                parent = stat.parent;
+            }
+            Err(error) if restarts == MAX_RESTARTS => return Err(error),
+            Err(_) => {
+                restarts += 1;
+                found.clear();
+                parent = read(pid)?.parent;
+            }
+        }
+    }
+    Ok(found)
 }
 
 fn cgroup_of(pid: i32) -> std::io::Result<String> {
@@ -177,5 +197,19 @@ mod tests {
             peer.cgroup = cgroup.into();
             assert_eq!(peer.sandbox_name(), run);
         }
+    }
+
+    #[test]
+    fn an_ancestor_that_exits_during_the_walk_does_not_fail_it() {
+        let stat = |parent| Stat { parent, ..Stat::read(nix::unistd::getpid().as_raw()).unwrap() };
+        // 30 is a child of 20, which exits, and then of 10.
+        let mut parents_of_30 = [20, 10].into_iter();
+        let read = |pid| match pid {
+            30 => Ok(stat(parents_of_30.next().unwrap())),
+            10 => Ok(stat(1)),
+            _ => Err(Error::new("gone")),
+        };
+        assert_eq!(ancestors(30, read).unwrap().iter().map(|process| process.pid).collect::<Vec<_>>(), [10]);
+        assert!(ancestors(30, |pid| if pid == 30 { Ok(stat(20)) } else { Err(Error::new("hidden")) }).is_err());
     }
 }
