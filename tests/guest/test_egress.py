@@ -20,6 +20,8 @@ from support.probe import Probe
 from support.web import NameServer, SiteProxy, WebServer, certify, leaks, rule, serving
 from support.web_site import peak_memory
 
+pytestmark = pytest.mark.slow("newest")
+
 TOKEN = "ghp_7f3a9c51e2d84b06a1c5e9d3b7f2"
 ZONE = {
     "one.test": ["192.0.2.10", "2001:db8::10"],

@@ -13,7 +13,7 @@ from support.children import decide
 from support.model import Turn, calling, scripted_model
 from support.triggers import Triggers
 
-pytestmark = pytest.mark.slow("oldest")
+pytestmark = [pytest.mark.long, pytest.mark.slow("oldest")]
 
 ENGINEER = 'extends = ["engineer"]\n'
 

@@ -10,6 +10,8 @@ import pytest
 from support.agsh import populate
 from support.probe import Probe
 
+pytestmark = pytest.mark.slow("oldest")
+
 SET_UP = """
 image() { truncate -s "$2" "$1.img"; mkdir "$1"; }
 image xfs 310M; mkfs.xfs -q xfs.img; mount -o loop xfs.img xfs

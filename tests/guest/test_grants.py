@@ -15,6 +15,8 @@ from support.children import ask, decide, history, requests
 from support.mcp_client import Mcp
 from support.probe import COMMAND, Probe
 
+pytestmark = pytest.mark.long
+
 MANIFEST = """extends = ["base"]
 exec.allow = ["/usr/bin"]
 fs.write = ["${workspace}"]

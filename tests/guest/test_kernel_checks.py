@@ -9,6 +9,8 @@ import pytest
 from support.guest import active_lsms, doctor, failures, separate_installation
 from support.probe import Probe
 
+pytestmark = pytest.mark.long
+
 BTF, RELEASE = "/sys/kernel/btf/vmlinux", "/proc/sys/kernel/osrelease"
 MANIFEST = 'extends = ["base"]\nexec.allow = ["/usr/bin"]'
 RHEL_9 = b"5.14.0-611.5.1.el9_7.x86_64\n"

@@ -7,6 +7,8 @@ import pytest
 
 from support.agsh import populate
 
+pytestmark = pytest.mark.long
+
 PROJECT = {
     "Makefile": "all:\n\tmkdir out\n\tgcc -o out/hello src/hello.c\n\tsed -i s/old/new/ VERSION\n\tout/hello\n",
     "src/hello.c": '#include "words.h"\nint puts(const char *);\nint main(void) { return puts(WORDS) < 0; }\n',

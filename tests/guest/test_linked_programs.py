@@ -9,7 +9,7 @@ import pytest
 from support.agsh import populate
 from support.mcp_client import Mcp
 
-pytestmark = pytest.mark.one_kernel("newest")
+pytestmark = [pytest.mark.long, pytest.mark.one_kernel("newest")]
 
 # As in Ubuntu 26.04, where these are hard links of one file.
 COREUTILS = Path("/usr/lib/cargo/bin/coreutils")

@@ -16,6 +16,8 @@ from mcp import Client, StdioServerParameters
 from support.agsh import PATIENCE, as_user, populate
 from support.human_door import grpc_modules
 
+pytestmark = pytest.mark.slow("newest")
+
 REPO = Path(os.environ["AGSH_REPO"])
 
 MANIFEST = """extends = ["base", "git"]

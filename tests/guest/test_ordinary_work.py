@@ -9,6 +9,8 @@ import pytest
 
 from support.agsh import PATIENCE, populate
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def work(agsh, tree):

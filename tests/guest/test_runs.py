@@ -14,6 +14,8 @@ from support.guest import KERNEL, active_lsms, doctor
 from support.mcp_client import Mcp
 from support.probe import Probe
 
+pytestmark = pytest.mark.slow("oldest")
+
 PLAIN = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\n'
 
 
@@ -88,7 +90,6 @@ def test_a_run_takes_its_callers_user_and_is_never_root(agsh, tree):
     assert agsh.cli("run", "--user", "alice", *command[1:], user="bob").returncode == 125
 
 
-@pytest.mark.slow("oldest")
 def test_runs_at_once_each_have_their_own_manifest(agsh, tree):
     workspace = tree({f"{number}": "x" for number in range(6)})
     script = "read go; for name in 0 1 2 3 4 5; do true 2>/dev/null <$name && echo $name; done; true"

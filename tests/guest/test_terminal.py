@@ -8,7 +8,7 @@ import pytest
 
 from support.agsh import eventually
 
-pytestmark = pytest.mark.slow("oldest")
+pytestmark = [pytest.mark.long, pytest.mark.slow("oldest")]
 
 RUN = "agsh run --role engineer --user alice --"
 

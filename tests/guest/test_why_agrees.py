@@ -10,6 +10,8 @@ import pytest
 from support.guest import KERNEL
 from support.probe import Probe
 
+pytestmark = pytest.mark.long
+
 DIRECTORIES = ["", "a/", "a/b/", "lib é/", "a/long-directory-name-of-over-32-bytes/"]
 NAMES = ["a.txt", ".env", "ab", "b.key"]
 PIECES = ["a", "b", "*", "**", "?b", "*.{txt,key}", "[a-b]*", ".env*", "lib é", "long-directory-*-bytes"]

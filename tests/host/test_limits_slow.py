@@ -12,6 +12,8 @@ from support.human_door import Daemon, issue, log_in, request
 from support.limits import KIB, MIB, Door, both_sides, capped, complaint, fill, refusal
 from support.mcp_client import Mcp
 
+pytestmark = pytest.mark.long
+
 ENGINEER = "extends = ['engineer']\n"
 
 

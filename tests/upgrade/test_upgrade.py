@@ -10,11 +10,11 @@ import pytest
 
 from guest.conftest import tree
 from host.test_formats import SHOWN, as_then
-from support.agsh import BINARIES, PATIENCE, Agsh, eventually, is_alive
+from support.agsh import BINARIES, PATIENCE, Agsh, eventually, is_alive, populate
 from support.children import ask, decide, requests
 from support.guest import new_directory
 from support.session import FILES, MANIFEST, Session
-from support.web_site import open_web
+from support.web import WebServer, certify, serving
 
 __all__ = ["tree"]
 
@@ -46,12 +46,13 @@ def host(tree):
     os.unlink("/usr/local/bin/agsh")
     install("AGSH_FIRST_DEB")
     assert not Path("/usr/bin/agshd").exists()
-    agsh = Agsh(new_directory(), run_flags=["--user", "alice"], binary="/usr/bin/agsh")
+    agsh = Agsh(new_directory(), binary="/usr/bin/agsh")
     workspace, outside = tree(FILES), tree({"other": "private"})
     with contextlib.ExitStack() as stack:
-        web = open_web(stack, agsh, new_directory())
+        ca, context = certify(new_directory(), "localhost", "127.0.0.1")
+        populate(agsh.config, {"host.toml": f'egress.ca_file = "{ca}"'})
+        web = stack.enter_context(serving(WebServer(context)))
         decide(agsh, "secret", "set", "own", "--origin", web.url, input="alices-own-token-1234", **ALICE)
-        agsh.run_flags = []
         manifest = f"""{MANIFEST}
 messages.send = ["alice"]
 net.http = [{{ url = "{web.url}", secret = "own" }}]
@@ -124,7 +125,7 @@ def test_a_live_session_keeps_its_verbs_its_job_and_its_secret(host, tier):
     session.result("write_job", job_id=host.jobs[tier], input="it\n")
     assert session.result("get_job", job_id=host.jobs[tier], until="\n", wait_seconds=100)["output"] == "got it\n"
     assert session.result("http_get", url=f"{host.web.url}/{tier}")["status"] == 200
-    assert host.web.server.requests[-1].headers["authorization"] == "Bearer alices-own-token-1234"
+    assert host.web.requests[-1].headers["authorization"] == "Bearer alices-own-token-1234"
 
 
 def test_a_live_run_keeps_its_approved_grant_until_it_is_revoked(host):
@@ -134,9 +135,12 @@ def test_a_live_run_keeps_its_approved_grant_until_it_is_revoked(host):
     assert [denial["target"] for denial in session.shell(f"cat {note}")["denials"]] == [note]
 
 
-def test_a_live_run_starts_a_child(host):
+def test_a_live_run_starts_a_child_that_fits_its_old_manifest(host):
     session = host.sessions["bpf"]
-    child = session.result("spawn_agent", argv=["cat", "a"], role="base")
+    # Today's roles grant more than the parent got from those of its release.
+    assert "goes beyond the parent" in session.refusal("spawn_agent", argv=["true"], role="engineer")["message"]
+    manifest = {"fs": {"read": ["${workspace}"]}, "exec": {"allow": ["/usr/bin/cat"], "libraries": ["/usr/lib"]}}
+    child = session.result("spawn_agent", argv=["cat", "a"], manifest=manifest)
     assert session.result("wait_agent", run_id=child["run_id"], wait_seconds=100)["output"] == "text"
 
 

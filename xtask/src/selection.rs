@@ -13,12 +13,14 @@ const NO_TESTS: i32 = 5;
 /// The user's arguments for pytest. Paths are kept apart so that a guest's test never runs on this machine.
 pub struct Selection<'a> {
     pub paths: Vec<&'a str>,
-    options: Vec<&'a str>,
+    pub options: Vec<&'a str>,
+    /// An expression of pytest's markers. A `-m` among the options replaces it.
+    pub marker: Option<&'static str>,
 }
 
 impl<'a> Selection<'a> {
     pub fn parse(arguments: &'a [String]) -> Result<Self> {
-        let mut selection = Self { paths: Vec::new(), options: Vec::new() };
+        let mut selection = Self { paths: Vec::new(), options: Vec::new(), marker: None };
         let mut previous = "";
         for argument in arguments {
             let path = Path::new(argument.trim_start_matches("./").split("::").next().unwrap_or_default());
@@ -51,7 +53,11 @@ impl<'a> Selection<'a> {
 
     /// The interpreter's arguments for one suite.
     pub fn arguments(&self, suite: &'a str) -> Vec<&'a str> {
-        [&["-m", "pytest", "--color=no"], self.paths_in(suite).as_slice(), &self.options].concat()
+        let mut arguments = vec!["-m", "pytest", "--color=no"];
+        if let Some(marker) = self.marker {
+            arguments.extend(["-m", marker]);
+        }
+        [arguments.as_slice(), &self.paths_in(suite), &self.options].concat()
     }
 
     /// A filter may leave a suite with nothing to run. Without one, an empty suite is broken.

@@ -13,7 +13,7 @@ use crate::process::{Run as _, both, command, find, forward, is_on_path, progres
 use crate::selection::Selection;
 use crate::setup::{Tier, Tools, make_venv};
 use crate::suite::{self, Boot};
-use crate::{package, release};
+use crate::{package, release, test};
 
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_mins(40);
@@ -34,6 +34,8 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
+    /// The tests of tests/guest and tests/host that are marked `long`
+    Long,
     /// The tests of the hooks on every kernel, with and without `bpf` in the LSM list
     Kernels,
     /// A real agent program as an engine, in a guest
@@ -53,6 +55,7 @@ enum Suite {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     match args.name {
+        Suite::Long => test::run_long(&tools, &args.pytest),
         Suite::Kernels => kernels(&tools, args),
         Suite::Agents => {
             tools.checkout.build()?;

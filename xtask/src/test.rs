@@ -37,7 +37,10 @@ enum Part {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let selection = Selection::parse(&args.pytest)?;
+    let mut selection = Selection::parse(&args.pytest)?;
+    if selection.paths.is_empty() {
+        selection.marker = Some("not long");
+    }
     let tools = Tools::set_up(Tier::Tests)?;
     let wanted = |part| args.only.is_none_or(|only| only == part);
     let unit = wanted(Part::Unit) && selection.paths.is_empty();
@@ -45,29 +48,49 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if wanted(Part::Guest) && (selection.includes(GUEST_SUITE) || selection.includes(NO_BPF_SUITE)) {
         series = args.kernel.map_or_else(|| vec![Series::OLDEST, Series::Newest, Series::DEFAULT], |only| vec![only]);
     }
-    let fetch = || series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>();
+    let fetch = || {
+        if !series.is_empty() {
+            compile_guest_tests(&tools)?;
+        }
+        series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>()
+    };
     progress("Building agsh");
     // Development dependencies change the features of the others, so building the tests later would build much twice.
     let build = || cargo(&tools).arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
     let (kernels, ()) = both(fetch, build)?;
 
-    let (with_bpf, without_bpf) = match kernels.as_slice() {
-        [oldest, newest, default] => (
-            vec![Boot::with_bpf(oldest, &["--share=oldest"]), Boot::with_bpf(newest, &["--share=newest"])],
-            Some(Boot::without_bpf(default)),
-        ),
-        [only] => (vec![Boot::with_bpf(only, &[])], Some(Boot::without_bpf(only))),
-        _ => (Vec::new(), None),
+    let boots = match kernels.as_slice() {
+        [oldest, newest, default] => vec![
+            Boot::with_bpf(oldest, &["--share=oldest"]),
+            Boot::with_bpf(newest, &["--share=newest"]),
+            Boot::without_bpf(default),
+        ],
+        [only] => vec![Boot::with_bpf(only, &[]), Boot::without_bpf(only)],
+        _ => Vec::new(),
     };
-    // The tests on this machine mostly wait, so they run beside the long guests. The short one takes their place.
-    let beside = || {
-        let unit = unit.then(|| Outcome::of("unit", |tally| unit_tests(&tools, tally)));
-        let host = wanted(Part::Host) && selection.includes(HOST_SUITE);
-        let host = host.then(|| Outcome::of("host", |tally| host_tests(&tools, &selection, tally)));
-        Ok(unit.into_iter().chain(host).chain(suite::run_all(&tools, &selection, without_bpf.as_slice())))
+    // The tests on this machine mostly wait, so they run beside the guests.
+    let host = wanted(Part::Host) && selection.includes(HOST_SUITE);
+    let on_this_machine = || {
+        both(
+            || Ok(unit.then(|| Outcome::of("unit", |tally| unit_tests(&tools, tally)))),
+            || Ok(host.then(|| Outcome::of("host", |tally| host_tests(&tools, &selection, tally)))),
+        )
     };
-    let (others, guests) = both(beside, || Ok(suite::run_all(&tools, &selection, &with_bpf)))?;
-    Ok(suite::report(others.chain(guests)))
+    let ((unit, host), guests) = both(on_this_machine, || Ok(suite::run_all(&tools, &selection, &boots)))?;
+    Ok(suite::report(unit.into_iter().chain(host).chain(guests)))
+}
+
+/// `cargo xtask slow-test long`: the tests that [`run`] leaves out, on the same kernels.
+pub fn run_long(tools: &Tools, pytest: &[String]) -> Result<ExitCode> {
+    let selection = Selection { marker: Some("long"), ..Selection::parse(pytest)? };
+    tools.checkout.build()?;
+    let oldest = Kernel::fetch(&tools.cache, Series::OLDEST)?;
+    let newest = Kernel::fetch(&tools.cache, Series::Newest)?;
+    let boots = [Boot::with_bpf(&oldest, &["--share=oldest"]), Boot::with_bpf(&newest, &["--share=newest"])];
+    let has_host = selection.includes(HOST_SUITE);
+    let host = || Ok(has_host.then(|| Outcome::of("host", |tally| host_tests(tools, &selection, tally))));
+    let (host, guests) = both(host, || Ok(suite::run_all(tools, &selection, &boots)))?;
+    Ok(suite::report(host.into_iter().chain(guests)))
 }
 
 /// Cargo, set to build unit tests quickly. A wrapper that the user has set, such as a cache, is left in place.
@@ -78,6 +101,13 @@ fn cargo(tools: &Tools) -> Command {
         cargo.env(WRAPPER, tools.checkout.root.join("xtask/rustc-for-tests.sh"));
     }
     cargo
+}
+
+/// Leaves the byte code of the guests' tests in the checkout. A guest would take half a minute to compile them.
+fn compile_guest_tests(tools: &Tools) -> Result<()> {
+    let mut python = tools.checkout.command(tools.venv()?.join("bin/python"));
+    python.args(["xtask/compile_tests.py", GUEST_SUITE, NO_BPF_SUITE, "tests/support"]);
+    python.env_remove("PYTHONPYCACHEPREFIX").run()
 }
 
 fn unit_tests(tools: &Tools, tally: &mut Tally) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The certificates that the broker trusts: the system's, and any that the operator adds.
 
 use std::io::Read as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -49,6 +49,15 @@ impl TrustCache {
     }
 }
 
+fn unreadable_ca_file(path: &Path, cause: std::io::Error) -> Error {
+    let failure = format!("cannot read egress.ca_file {}", path.display());
+    if cause.kind() != std::io::ErrorKind::PermissionDenied {
+        return Error::with_cause(failure, cause);
+    }
+    // The broker's Landlock rules name a file in a home only as it was at the broker's start.
+    Error::with_cause(format!("{failure} (if it is in a home and is new, restart agsh's services)"), cause)
+}
+
 fn load(settings: &EgressSettings) -> Result<Trust> {
     let system = rustls_native_certs::load_native_certs();
     for error in &system.errors {
@@ -59,7 +68,7 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(MAX_CA_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .context(format_args!("cannot read egress.ca_file {}", path.display()))?;
+            .map_err(|cause| unreadable_ca_file(path, cause))?;
         if bytes.len() as u64 > MAX_CA_FILE_BYTES {
             return Err(Error::new(format!(
                 "egress.ca_file {} is over {} MiB",
