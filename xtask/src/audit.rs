@@ -33,7 +33,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         // cargo-audit finds nothing wrong by a database that is empty.
         let has_advisories = database.join("crates").read_dir().is_ok_and(|mut entries| entries.next().is_some());
         ensure!(has_advisories, "{} is no checkout of the advisory database", database.display());
-        audit.args(["--no-fetch", "--no-yanked", "--db"]).arg(std::path::absolute(database)?);
+        audit.args(["--no-fetch", "--db"]).arg(std::path::absolute(database)?);
     }
     audit.run()?;
     progress("No advisory applies");
