@@ -51,9 +51,9 @@ def populate(root, files, owner=None):
     return root
 
 
-def copy_binaries(directory, beside=None):
+def copy_binaries(directory):
     """Installs every binary of the build in `directory`, and returns the path of `agsh` there."""
-    source = Path(beside or os.environ["AGSH_BIN"]).parent
+    source = Path(os.environ["AGSH_BIN"]).parent
     for name in BINARIES:
         shutil.copyfile(source / name, directory / name)
         (directory / name).chmod(0o755)

@@ -46,7 +46,8 @@ class Root:
             outside(directory).mkdir(parents=True)
         os.chown(outside(USER.pw_dir), USER.pw_uid, USER.pw_gid)
         programs = {f"/usr/bin/{name}": f"/usr/bin/{name}" for name in PROGRAMS}
-        programs |= {str(path): f"/usr/bin/{path.name}" for path in Path(os.environ["AGSH_BIN"]).parent.glob("agsh*")}
+        for name in os.environ["AGSH_BINARIES"].split():
+            programs[str(Path(os.environ["AGSH_BIN"]).with_name(name))] = f"/usr/bin/{name}"
         programs[os.environ["AGSH_METER"]] = "/usr/bin/meter"
         libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
         for source, path in [*programs.items(), *((path, path) for path in FILES + libraries)]:

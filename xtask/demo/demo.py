@@ -1,6 +1,7 @@
 """Shows agsh at work: an MCP client on a real repository, a script that the kernel stops, and the log of both.
 
-`cargo xtask demo` runs this as root, with AGSH_BIN and AGSH_REPO set. It checks every step that it narrates.
+`cargo xtask demo` runs this as root, with AGSH_BIN, AGSH_BINARIES and AGSH_REPO set. It checks every step that it
+narrates.
 """
 
 import argparse
@@ -233,7 +234,7 @@ def main() -> int:
         directory = Path(name)
         directory.chmod(0o755)
         # The copy is within the user's reach, and the demo's log stays apart from that of an installed agsh.
-        for binary in ("agsh", "agshd", "agsh-broker", "agsh-worker"):
+        for binary in os.environ["AGSH_BINARIES"].split():
             shutil.copy(Path(os.environ["AGSH_BIN"]).with_name(binary), directory)
         stage = Stage(directory, str(directory / "agsh"), user)
         (directory / "home").mkdir()

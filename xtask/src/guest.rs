@@ -122,6 +122,7 @@ impl Guest<'_> {
             ("LANG", "C.UTF-8".to_owned()),
             ("PATH", format!("/scratch/bin:{TOOLCHAIN}/bin:{SYSTEM_PATH}")),
             ("AGSH_BIN", "/scratch/bin/agsh".to_owned()),
+            ("AGSH_BINARIES", BINARIES.join(" ")),
             ("AGSH_KERNEL", self.kernel.series.to_string()),
             ("AGSH_REPO", REPO.to_owned()),
             ("AGSH_TOOLCHAIN", TOOLCHAIN.to_owned()),

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 
 use crate::cache::Cache;
-use crate::checkout::Checkout;
+use crate::checkout::{BINARIES, Checkout};
 use crate::process::{Run as _, SYSTEM_PATH, both, command, find, progress};
 use crate::{apt, qemu, toolchain};
 
@@ -106,6 +106,7 @@ impl Tools {
     pub fn host_environment(&self) -> Result<Vec<(&'static str, PathBuf)>> {
         let mut variables = vec![
             ("AGSH_BIN", self.checkout.agsh()),
+            ("AGSH_BINARIES", BINARIES.join(" ").into()),
             ("AGSH_REPO", self.checkout.root.clone()),
             ("AGSH_TOOLCHAIN", toolchain::sysroot()?),
             ("AGSH_PYTHON", self.venv()?.join("bin/python")),

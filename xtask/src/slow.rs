@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
-use crate::process::{Run as _, both, command, find, forward, is_on_path, progress, quote};
+use crate::process::{Run as _, both, command, find, for_each_line, is_on_path, progress, quote};
 use crate::selection::Selection;
 use crate::setup::{Tier, Tools, make_venv};
 use crate::suite::{self, Boot};
@@ -55,7 +55,7 @@ enum Suite {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
     match args.name {
-        Suite::Long => test::run_long(&tools, &args.pytest),
+        Suite::Long => test::run_long(&tools, &args.pytest, args.kernel),
         Suite::Kernels => kernels(&tools, args),
         Suite::Agents => {
             tools.checkout.build()?;
@@ -169,5 +169,7 @@ fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str
     let guest = Guest { tools, kernel, append, timeout: TIMEOUT, processors: Processors::Two, directory };
     let more: Vec<_> = args.pytest.iter().map(quote).collect();
     let line = format!("{prepare} && {} -m pytest -v -p no:cacheprovider {suite} {}", guest::PYTHON, more.join(" "));
-    Ok(guest.run(&line, forward)?.into())
+    // Two guests may run at once.
+    let name = suite.rsplit('/').next().unwrap_or(suite);
+    Ok(guest.run(&line, |output| for_each_line(output, |line| println!("[{name}] {line}")))?.into())
 }

@@ -34,6 +34,9 @@ enum Part {
     Host,
     /// The tests that need a guest
     Guest,
+    /// The guests whose LSM list lacks `bpf`, which `--only guest` includes
+    #[value(skip)]
+    NoBpf,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
@@ -41,25 +44,38 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     if selection.paths.is_empty() {
         selection.marker = Some("not long");
     }
-    let tools = Tools::set_up(Tier::Tests)?;
-    let wanted = |part| args.only.is_none_or(|only| only == part);
-    let unit = wanted(Part::Unit) && selection.paths.is_empty();
+    let parts = match args.only {
+        None => [Part::Unit, Part::Host, Part::Guest, Part::NoBpf].as_slice(),
+        Some(Part::Guest) => &[Part::Guest, Part::NoBpf],
+        Some(only) => &[only],
+    };
+    run_parts(&Tools::set_up(Tier::Tests)?, &selection, parts, args.kernel)
+}
+
+/// `cargo xtask slow-test long`: the tests that [`run`] leaves out, on the same kernels.
+pub fn run_long(tools: &Tools, pytest: &[String], kernel: Option<Series>) -> Result<ExitCode> {
+    let selection = Selection { marker: Some("long"), ..Selection::parse(pytest)? };
+    run_parts(tools, &selection, &[Part::Host, Part::Guest], kernel)
+}
+
+fn run_parts(tools: &Tools, selection: &Selection, parts: &[Part], kernel: Option<Series>) -> Result<ExitCode> {
+    let unit = parts.contains(&Part::Unit) && selection.paths.is_empty();
     let mut series = Vec::new();
-    if wanted(Part::Guest) && (selection.includes(GUEST_SUITE) || selection.includes(NO_BPF_SUITE)) {
-        series = args.kernel.map_or_else(|| vec![Series::OLDEST, Series::Newest, Series::DEFAULT], |only| vec![only]);
+    if parts.contains(&Part::Guest) && (selection.includes(GUEST_SUITE) || selection.includes(NO_BPF_SUITE)) {
+        series = kernel.map_or_else(|| vec![Series::OLDEST, Series::Newest, Series::DEFAULT], |only| vec![only]);
     }
     let fetch = || {
         if !series.is_empty() {
-            compile_guest_tests(&tools)?;
+            compile_guest_tests(tools)?;
         }
         series.iter().map(|&series| Kernel::fetch(&tools.cache, series)).collect::<Result<Vec<_>>>()
     };
     progress("Building agsh");
     // Development dependencies change the features of the others, so building the tests later would build much twice.
-    let build = || cargo(&tools).arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
+    let build = || cargo(tools).arg("build").args(HOST_CRATES).args(unit.then_some("--all-targets")).run();
     let (kernels, ()) = both(fetch, build)?;
 
-    let boots = match kernels.as_slice() {
+    let mut boots = match kernels.as_slice() {
         [oldest, newest, default] => vec![
             Boot::with_bpf(oldest, &["--share=oldest"]),
             Boot::with_bpf(newest, &["--share=newest"]),
@@ -68,29 +84,17 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         [only] => vec![Boot::with_bpf(only, &[]), Boot::without_bpf(only)],
         _ => Vec::new(),
     };
+    boots.retain(|boot| boot.suite == GUEST_SUITE || parts.contains(&Part::NoBpf));
     // The tests on this machine mostly wait, so they run beside the guests.
-    let host = wanted(Part::Host) && selection.includes(HOST_SUITE);
+    let host = parts.contains(&Part::Host) && selection.includes(HOST_SUITE);
     let on_this_machine = || {
         both(
-            || Ok(unit.then(|| Outcome::of("unit", |tally| unit_tests(&tools, tally)))),
-            || Ok(host.then(|| Outcome::of("host", |tally| host_tests(&tools, &selection, tally)))),
+            || Ok(unit.then(|| Outcome::of("unit", |tally| unit_tests(tools, tally)))),
+            || Ok(host.then(|| Outcome::of("host", |tally| host_tests(tools, selection, tally)))),
         )
     };
-    let ((unit, host), guests) = both(on_this_machine, || Ok(suite::run_all(&tools, &selection, &boots)))?;
+    let ((unit, host), guests) = both(on_this_machine, || Ok(suite::run_all(tools, selection, &boots)))?;
     Ok(suite::report(unit.into_iter().chain(host).chain(guests)))
-}
-
-/// `cargo xtask slow-test long`: the tests that [`run`] leaves out, on the same kernels.
-pub fn run_long(tools: &Tools, pytest: &[String]) -> Result<ExitCode> {
-    let selection = Selection { marker: Some("long"), ..Selection::parse(pytest)? };
-    tools.checkout.build()?;
-    let oldest = Kernel::fetch(&tools.cache, Series::OLDEST)?;
-    let newest = Kernel::fetch(&tools.cache, Series::Newest)?;
-    let boots = [Boot::with_bpf(&oldest, &["--share=oldest"]), Boot::with_bpf(&newest, &["--share=newest"])];
-    let has_host = selection.includes(HOST_SUITE);
-    let host = || Ok(has_host.then(|| Outcome::of("host", |tally| host_tests(tools, &selection, tally))));
-    let (host, guests) = both(host, || Ok(suite::run_all(tools, &selection, &boots)))?;
-    Ok(suite::report(host.into_iter().chain(guests)))
 }
 
 /// Cargo, set to build unit tests quickly. A wrapper that the user has set, such as a cache, is left in place.
