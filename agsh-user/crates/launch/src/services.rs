@@ -158,6 +158,7 @@ pub fn ensure(home: &Home) -> anyhow::Result<Connection> {
              Without root, set {HOME_VARIABLE} to a directory of yours and pass `--enforcement landlock`"
         );
     }
+    // `agshd` checks the binaries too, but it cannot vouch for its own file before root executes it.
     Installation::open()?;
     let log = home.runtime.join("daemon.log");
     let output =

@@ -15,6 +15,7 @@ pub(crate) fn run() -> ExitCode {
 /// Replaces this process with `agshd`, and returns only on failure. The pid and the fds stay the same, as a service
 /// manager expects.
 fn execute() -> anyhow::Result<()> {
+    // `agshd` checks the binaries too, but it cannot vouch for its own file before root executes it.
     Installation::open()?;
     // Execute the daemon by its path and not by an fd, because `ps` shows the last component of that path.
     let path = Binary::Daemon.path()?;

@@ -113,6 +113,7 @@ fn own_program() -> Result<Vec<(PathBuf, Rights)>> {
             // A rule is on an inode, and an upgrade of the C library replaces the loader's.
             grants.push((directory.into(), EXECUTE));
         } else {
+            // `LD_LIBRARY_PATH` or an rpath can name a library in a home, which no other rule covers.
             grants.push((Path::new(directory).join(name), READ));
         }
     }
