@@ -127,7 +127,9 @@ impl Identities {
         let mut events: Vec<_> = revoked.iter().map(|token| revocation(token, by)).collect();
         events.push(change(Kind::IdentityRemoved, &identity, by));
         let mut runs = self.runs.live();
-        runs.retain(|run| self.has_invalid_agent(run.record()));
+        runs.retain(|run| {
+            run.record().agent.as_ref().is_some_and(|agent| agent.uid == identity.uid && agent.name == identity.name)
+        });
         Ok(Removal { identity, events, runs })
     }
 
@@ -144,7 +146,7 @@ impl Identities {
 pub(crate) struct Removal {
     pub identity: Identity,
     pub events: Vec<Event>,
-    /// The live runs whose agent identity is not valid any more.
+    /// The live runs that were started as this agent.
     pub runs: Vec<Arc<Run>>,
 }
 
