@@ -9,6 +9,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// The value of an [`Source::Optional`] field that the kernel lacks.
 pub const ABSENT: u64 = u64::MAX;
 
+/// The offsets of a dentry's fields in every common kernel build. The fast path of the path walk has them as constants,
+/// which saves three instructions per load.
+pub mod usual_dentry {
+    pub const SEQ: u64 = 4;
+    pub const PARENT: u64 = 24;
+    pub const NAME_LEN: u64 = 36;
+    pub const INLINE_NAME: u64 = 56;
+}
+
 /// How the loader finds one value of [`Layout`]. A member is `struct.member`, or
 /// `struct.member.member` for one inside an embedded struct.
 #[derive(Clone, Copy, Debug)]
@@ -116,4 +125,13 @@ layout! {
     message_name_len: Offset(&["msghdr.msg_namelen"]),
     message_control: Offset(&["msghdr.msg_control"]),
     message_control_len: Offset(&["msghdr.msg_controllen"]),
+}
+
+impl Layout {
+    /// Whether this kernel's dentries have the offsets in [`usual_dentry`].
+    pub fn has_usual_dentry(&self) -> bool {
+        use usual_dentry::{INLINE_NAME, NAME_LEN, PARENT, SEQ};
+        [self.dentry_seq, self.dentry_parent, self.dentry_name_len, self.dentry_inline_name]
+            == [SEQ, PARENT, NAME_LEN, INLINE_NAME]
+    }
 }

@@ -4,6 +4,7 @@
 //! down. Each dentry's sequence count is read before its parent's and checked again after it, so there was a moment at
 //! which the whole path was valid. In any unusual case it gives up, and the caller uses [`crate::walk`].
 
+use agsh_common::layout::usual_dentry::{INLINE_NAME, NAME_LEN, PARENT, SEQ};
 use agsh_common::table::{MAX_STATES, NAME_DECIDED, Table};
 
 use crate::kernel::{Dentry, layout, load, peek};
@@ -14,12 +15,6 @@ const SETTLED: u64 = 1 << 16;
 const GAVE_UP: u64 = 1 << 17;
 /// The maximum number of eight-byte words that are read of one name. The first byte decides nearly all names.
 const MAX_WORDS: u64 = 8;
-
-/// The offsets of a dentry's fields in every common kernel build. Constant offsets save three instructions per load.
-const SEQ: u64 = 4;
-const PARENT: u64 = 24;
-const NAME_LEN: u64 = 36;
-const INLINE_NAME: u64 = 56;
 
 /// Returns the automaton state for the path from `root` to `leaf`, or `None` if the fast path cannot determine it.
 #[inline(always)]

@@ -68,6 +68,18 @@ deny = {globs(1)}
         compare(agsh, probe, kernel)
 
 
+def test_on_both_sides_of_the_depth_where_the_fast_path_of_the_walk_ends(agsh, tree):
+    """The fast path takes 12 components, counted from the root of the file system."""
+    workspace = tree({"d/" * depth + name: "" for depth in range(14) for name in ("a.txt", "b.key")})
+    root = next(directory for directory in workspace.parents if directory.is_mount())
+    files = [path for path in workspace.rglob("*.*") if 11 <= len(path.relative_to(root).parts) <= 14]
+    assert len(files) == 8
+    with Probe(agsh, workspace, 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.read = ["**/*.txt"]') as probe:
+        outcomes = {path: probe.attempt(ATTEMPTS["read"] % str(path)) for path in files}
+        assert outcomes == {path: "ok" if path.suffix == ".txt" else "EACCES" for path in files}
+        compare(agsh, probe, {("read", str(path)): outcome == "ok" for path, outcome in outcomes.items()})
+
+
 @pytest.mark.slow("newest")
 def test_on_addresses(agsh, tree):
     manifest = """extends = ["base"]

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::hash::sha256;
 use agsh_base::sync::lock;
+use agsh_common::layout::Layout;
 use agsh_common::run::{RunState, Share};
 use agsh_ipc::capacity::Capacity;
 use agsh_ipc::check::Check;
@@ -33,6 +34,7 @@ pub struct Kernel {
     pub(crate) has_namespace_hook: bool,
     /// Whether the self-test saw that hook deny. If it did not, seccomp must refuse user namespaces.
     pub denies_user_namespaces: bool,
+    layout: Layout,
     pins: Pins,
     /// The parent cgroup of all runs.
     parent: Cgroup,
@@ -60,6 +62,7 @@ impl Kernel {
         parent: Cgroup,
         attachment: Attachment,
         has_namespace_hook: bool,
+        layout: &Layout,
     ) -> Result<(Self, EventRing)> {
         let mut logger = aya_log::EbpfLogger::init(&mut object).context("cannot read the programs' diagnostics")?;
         let open = |name| MapData::from_pin(pins.0.join(name)).context(format_args!("cannot open the map {name}"));
@@ -72,6 +75,7 @@ impl Kernel {
             denies_user_namespaces: false,
             tables: Tables(pins.0.join("TABLES")),
             table_cache: TableCache::default(),
+            layout: *layout,
             pins,
             parent,
             states: Mutex::new(states),
@@ -140,6 +144,11 @@ impl Kernel {
             ));
         }
         check
+    }
+
+    /// Returns a line for `agsh doctor` if the path walk cannot use its fast path on this kernel.
+    pub fn describe_slow_walk(&self) -> Option<Check> {
+        describe_slow_walk(&self.layout)
     }
 
     pub fn cgroup(&self, run: RunId) -> Result<Cgroup> {
@@ -214,5 +223,28 @@ impl EventRing {
         let digest = sha256(&[&boot, &id.to_le_bytes()]);
         let identity = digest.iter().take(7).fold(0, |number, &byte| number << 8 | u64::from(byte));
         Ok(Self { ring, identity })
+    }
+}
+
+fn describe_slow_walk(layout: &Layout) -> Option<Check> {
+    if layout.has_usual_dentry() {
+        return None;
+    }
+    let detail = "opening a file is slower than usual, because this kernel lays out `struct dentry` in an unusual way";
+    Some(Check::passed("paths", detail))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn doctor_mentions_the_walk_only_where_a_dentry_has_other_offsets() {
+        let usual =
+            Layout { dentry_seq: 4, dentry_parent: 24, dentry_name_len: 36, dentry_inline_name: 56, ..Layout::UNSET };
+        assert!(describe_slow_walk(&usual).is_none());
+        // `CONFIG_DEBUG_LOCK_ALLOC` makes the sequence count larger, which moves all that follows it.
+        let check = describe_slow_walk(&Layout { dentry_parent: 80, ..usual }).unwrap();
+        assert!(check.ok && check.detail.contains("slower"));
     }
 }

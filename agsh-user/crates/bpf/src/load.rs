@@ -67,6 +67,7 @@ impl Links {
 pub(crate) struct Loaded {
     pub object: Ebpf,
     pub links: Links,
+    pub layout: Layout,
 }
 
 impl Pins {
@@ -89,7 +90,7 @@ impl Pins {
             Ok(object)
         };
         match attach() {
-            Ok(object) => Ok(Loaded { object, links }),
+            Ok(object) => Ok(Loaded { object, links, layout }),
             Err(refusal) => {
                 links.abandon();
                 Err(refusal)

@@ -23,8 +23,8 @@ pub fn start(home: &Home) -> Result<(Kernel, EventRing), Refusal> {
     let parent = instance::parent_cgroup(home).ok_or_else(|| Error::new("cgroup v2 is not mounted"))?;
     let parent = Cgroup::ensure(parent)?;
     let pins = Pins::of(home);
-    let Loaded { object, links } = pins.load(&btf, attachment, &parent)?;
-    let (mut kernel, events) = Kernel::open(object, pins.clone(), parent, attachment, has_namespace_hook)?;
+    let Loaded { object, links, layout } = pins.load(&btf, attachment, &parent)?;
+    let (mut kernel, events) = Kernel::open(object, pins.clone(), parent, attachment, has_namespace_hook, &layout)?;
 
     // The newest program on a hook runs first, so the denials that the test sees come from this build's programs.
     if let Err(refusal) = test(&mut kernel) {

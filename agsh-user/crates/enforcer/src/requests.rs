@@ -164,6 +164,7 @@ fn check_host(enforcer: &Enforcer) -> Vec<Check> {
 fn check_programs(enforcer: &Enforcer) -> Result<Vec<Check>, Refusal> {
     let kernel = enforcer.reliable_kernel()?;
     let mut checks = vec![kernel.describe_limits(Capacity::of_host()?), attachment::describe(kernel.attachment)];
+    checks.extend(kernel.describe_slow_walk());
     checks.extend(self_test::run(&kernel)?.checks);
     Ok(checks)
 }
