@@ -159,6 +159,15 @@ def test_a_run_at_its_limit_is_refused_until_it_frees_something(agsh, tree, limi
         assert mcp.result("write_file", path="a", content="")["created"]
 
 
+def test_pages_that_forks_share_count_once_against_the_runs_memory(agsh, tree):
+    shared = "import os, time; data = b'x' * (24 << 20); os.fork() and os.fork() and os.fork() and print('held')"
+    with Session(agsh, tree(), MANIFEST + 'limits.memory = "64MiB"') as mcp:
+        ended(
+            mcp, mcp.result("start_job", argv=["python3", "-uc", f"{shared}; time.sleep(999)"])["job_id"], until="held"
+        )
+        assert mcp.result("write_file", path="a", content="")["created"]
+
+
 def test_call_timeout_caps_commands_waits_and_pipelines_but_not_jobs(agsh, tree):
     with Session(agsh, tree(), MANIFEST + 'limits.call_timeout = "5s"') as mcp:
         job_id = mcp.job("sleep 999")

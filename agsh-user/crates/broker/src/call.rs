@@ -47,10 +47,10 @@ impl Caller {
         progress: Progress,
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
-        let authorize = |run: &Run| {
-            let entry = run.context.authorize(verb)?;
-            call_quota::charge_call(run, verb, entry.allowed_at_limit)?;
-            Ok(entry.prepare(&run.context, arguments))
+        let authorize = async {
+            let entry = self.run.context.authorize(verb)?;
+            call_quota::charge_call(&self.run, verb, entry.allowed_at_limit).await?;
+            Ok(entry.prepare(&self.run.context, arguments))
         };
         self.call_with(authorize, verb, arguments, progress, cancelled).await
     }
@@ -59,7 +59,7 @@ impl Caller {
     /// the call to the run's budget.
     async fn call_with(
         &self,
-        authorize: impl FnOnce(&Run) -> Result<Result<Prepared, Failure>, Box<Refusal>>,
+        authorize: impl Future<Output = Result<Result<Prepared, Failure>, Box<Refusal>>>,
         verb: &str,
         arguments: &Object,
         progress: Progress,
@@ -71,7 +71,7 @@ impl Caller {
         run.wait_until_resumed(cancelled.as_mut()).await?;
         let authorized = match run.damage.get() {
             Some(damage) => Err(Failure::Error(damage.clone())),
-            None => authorize(run).map_err(Failure::Denied),
+            None => authorize.await.map_err(Failure::Denied),
         };
         let is_charged = authorized.is_ok();
         let prepared = authorized.flatten();
@@ -164,8 +164,8 @@ impl StepRunner for Caller {
         work: Prepared,
     ) -> BoxFuture<'static, Result<Object, Failure>> {
         let caller = self.clone();
-        let authorize = move |run: &Run| call_quota::charge_call(run, name, true).map(|()| Ok(work));
         spawn_step(|cancelled| async move {
+            let authorize = async { call_quota::charge_call(&caller.run, name, true).await.map(|()| Ok(work)) };
             caller.call_with(authorize, name, &arguments, Progress::default(), cancelled).await
         })
     }

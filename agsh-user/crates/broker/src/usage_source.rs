@@ -15,6 +15,7 @@ use agsh_sys::usage::{self, DescendantMeter, Usage};
 pub(crate) enum UsageSource {
     /// The cgroup's directory, or `None` if it could not be found.
     Cgroup(Option<PathBuf>),
+    /// The worker's descendants in `/proc`. A page that several of them share is counted for each.
     Descendants(Mutex<DescendantMeter>),
 }
 
@@ -37,7 +38,7 @@ impl UsageSource {
             }
             Self::Descendants(family) => {
                 let mut processes = usage::open().ok()?;
-                lock(family).measure(&usage::list(&mut processes), limits.memory)
+                lock(family).measure(&usage::list(&mut processes), None)
             }
         }
     }

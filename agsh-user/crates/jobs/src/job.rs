@@ -63,6 +63,9 @@ pub enum Job {
     },
     Exec(Exec),
     Socket(SocketJob),
+    /// Measures the memory of the run's processes in bytes, counting each shared page once. The result is `None` if
+    /// the run cannot read `/proc`.
+    MeasureMemory,
     /// Starts a background job. The remaining variants operate on background jobs too.
     Start(Program),
     Follow(FollowRequest),

@@ -50,7 +50,7 @@ impl DescendantMeter {
     /// Returns the usage of the descendants among `listed`, or `None` if the root process cannot be read.
     ///
     /// Pages that are shared after a fork are counted once for each process. Only if that sum reaches `memory_limit` is
-    /// the slower but exact proportional set size used.
+    /// the slower but exact proportional set size used, for the processes that the caller may ptrace.
     pub fn measure(&mut self, listed: &[Listed], memory_limit: Option<u64>) -> Option<Usage> {
         let cpu_millis = Stat::read(self.root).ok()?.cpu_ticks * MILLIS_PER_TICK;
         let (unrelated, unknown): (Vec<Listed>, _) = listed.iter().partition(|entry| self.unrelated.contains(entry));

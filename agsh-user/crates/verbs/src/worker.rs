@@ -1,6 +1,7 @@
 //! Runs a call's job in the run's worker, and turns the worker's errors into failures that an agent can act on.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use agsh_api::async_wire;
 use agsh_base::sync::lock;
@@ -20,11 +21,28 @@ use crate::refusal::Refusal;
 /// When a file is missing, this many entries of its directory are searched for similar names.
 const MAX_NAMES_SEARCHED: usize = 5000;
 const MAX_SUGGESTIONS: usize = 3;
+/// The worker reads the page tables of every process, which takes about 10 ms for each GiB that one maps.
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A finished job's result, and the origin that identifies its observations.
 pub(crate) struct JobOutcome<T> {
     pub value: T,
     pub job_origin: JobOrigin,
+}
+
+impl Context {
+    /// Asks the worker how many bytes of memory the run's processes hold. Returns `None` if it does not answer in time.
+    pub async fn measure_memory(&self) -> Option<u64> {
+        let ask = async {
+            let mut connection = UnixStream::connect(&self.worker_socket).await.ok()?;
+            async_wire::send_async(&mut connection, &Job::MeasureMemory).await.ok()?;
+            match async_wire::receive_async(&mut connection).await.ok()? {
+                Reply::Done(done) => done.result.ok()?,
+                Reply::Progress(_) | Reply::Closing => None,
+            }
+        };
+        tokio::time::timeout(MEASURE_TIMEOUT, ask).await.ok()?
+    }
 }
 
 impl Call {

@@ -16,6 +16,7 @@ use agsh_ipc::run::RunId;
 use agsh_sandbox::LandlockHandles;
 use agsh_sys::process::{exit_code, reap_any};
 use agsh_sys::spawn::{NotStarted, Place, Spawn};
+use agsh_sys::usage::{self, DescendantMeter};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, Pid, access};
@@ -99,6 +100,12 @@ impl Children {
 
     pub(crate) fn cleanup_on_drop(&self) -> CleanupOnDrop<'_> {
         CleanupOnDrop(self)
+    }
+
+    /// Returns the bytes of memory that the worker's descendants hold, counting each shared page once.
+    pub(crate) fn memory(&self) -> Option<u64> {
+        let listed = usage::list(&mut lock(&self.processes));
+        Some(DescendantMeter::of(Pid::this().as_raw()).measure(&listed, Some(0))?.memory)
     }
 
     /// Looks `name` up in the run's `PATH`, unless it contains a slash.

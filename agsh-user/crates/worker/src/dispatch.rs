@@ -102,6 +102,7 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
         }
         Job::Exec(job) => wire::send(broker, &Reply::Done(exec::run(worker, background, limiter, &job))),
         Job::Socket(job) => worker.sockets.run_job(broker, job),
+        Job::MeasureMemory => send_result(broker, Ok(worker.children.memory())),
     }
 }
 
