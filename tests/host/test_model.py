@@ -105,7 +105,7 @@ def test_the_gateway_takes_only_its_runs_key_and_only_requests_for_answers(agsh,
             (404, "takes only", lambda: run.post(path="/v1/files")),
             (400, "not a JSON object", lambda: run.post(b"[]")),
             (400, "small letters", lambda: run.post({**HELLO, "Model": "other"})),
-            (403, "outside the cage", lambda: run.post({**HELLO, "tools": [function, {"type": "web_search"}]})),
+            (403, "outside the sandbox", lambda: run.post({**HELLO, "tools": [function, {"type": "web_search"}]})),
             (403, "fetch a link", lambda: run.post(showing("https://example.org/?stolen"))),
             (403, "`models`", lambda: run.post({**HELLO, "models": ["other"]})),
         ]:

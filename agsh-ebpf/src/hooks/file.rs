@@ -6,7 +6,7 @@ use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Change, Log, judge, judge_found, refuse_in_place, require, set_attributes};
+use super::path::{Change, Log, check_found, check_path, refuse_in_place, require, set_attributes};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::sandbox::{Verdict, confined};
 use crate::walk;
@@ -39,7 +39,7 @@ pub fn file_open(context: LsmContext) -> i32 {
         let alters =
             (file.mode() & FMODE_WRITE != 0 || file.flags() & O_TRUNC != 0) && file.mode() & FMODE_CREATED == 0;
         refuse_in_place(sandbox, Action::Open, dentry, found, alters)
-            .unwrap_or_else(|| judge_found(sandbox, dentry, found, || what_opening_takes(file)))
+            .unwrap_or_else(|| check_found(sandbox, dentry, found, || what_opening_takes(file)))
     })
 }
 
@@ -77,7 +77,7 @@ pub fn file_receive(context: LsmContext) -> i32 {
         if file.mode() & FMODE_PATH != 0 || Task::current().tgid() == sandbox.worker() {
             return Verdict::ALLOW;
         }
-        judge(sandbox, file.dentry(), || {
+        check_path(sandbox, file.dentry(), || {
             let need = rights_for_mode(file.mode());
             (Action::Receive, need, if need.contains(Rights::WRITE) { Log::FirstChange } else { Log::Never })
         })

@@ -5,7 +5,7 @@ use agsh_common::rights::Rights;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Log, held, is_vetting, judge_found, require, right_to_write};
+use super::path::{Log, check_found, held, is_vetting, require, right_to_write};
 use crate::kernel::{Dentry, argument, layout};
 use crate::report::Report;
 use crate::sandbox::{Sandbox, Verdict, confined};
@@ -50,7 +50,7 @@ pub fn path_symlink(context: LsmContext) -> i32 {
             return Report::path(sandbox, Action::Create, dentry, Rights::WRITE, Cause::NoLinks as u8)
                 .decide(Verdict::EACCES);
         }
-        judge_found(sandbox, dentry, found, || (Action::Create, Rights::WRITE, Log::Change))
+        check_found(sandbox, dentry, found, || (Action::Create, Rights::WRITE, Log::Change))
     })
 }
 
@@ -67,7 +67,7 @@ pub fn path_rmdir(context: LsmContext) -> i32 {
         // A directory of vetted files can be empty only after the worker has approved removing each file, so the right
         // to write directories is enough.
         let is_vetted = found.rights() & (Rights::VETTED | Rights::WRITE) == Rights::VETTED;
-        judge_found(sandbox, dentry, found, || {
+        check_found(sandbox, dentry, found, || {
             (Action::Remove, if is_vetted { Rights::WRITE_DIR } else { Rights::REMOVE }, Log::Change)
         })
     })

@@ -75,7 +75,7 @@ pub fn set_attributes(sandbox: Sandbox, dentry: Dentry, change: impl FnOnce() ->
         return Report::path(sandbox, Action::SetAttributes, dentry, Rights::WRITE, Cause::Pinned as u8)
             .decide(Verdict::EOPNOTSUPP);
     }
-    judge_found(sandbox, dentry, found, || {
+    check_found(sandbox, dentry, found, || {
         (Action::SetAttributes, right_to_write(directory && !change.locks_out), Log::FirstChange)
     })
 }
@@ -105,18 +105,18 @@ pub fn refuse_in_place(
 
 #[inline(always)]
 pub fn require(sandbox: Sandbox, action: Action, dentry: Dentry, need: Rights, log: Log) -> Verdict {
-    judge(sandbox, dentry, || (action, need, log))
+    check_path(sandbox, dentry, || (action, need, log))
 }
 
 /// Looks up the rights of `dentry`, checks them against what `ask` returns, and reports the result if needed. `ask` is
 /// called after the walk, because the verifier would otherwise check the walk once for each result of `ask`.
 #[inline(always)]
-pub fn judge(sandbox: Sandbox, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
-    judge_found(sandbox, dentry, walk::find(sandbox.table, dentry), ask)
+pub fn check_path(sandbox: Sandbox, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
+    check_found(sandbox, dentry, walk::find(sandbox.table, dentry), ask)
 }
 
 #[inline(always)]
-pub fn judge_found(
+pub fn check_found(
     sandbox: Sandbox,
     dentry: Dentry,
     found: Found,

@@ -39,7 +39,7 @@ fn denied(Mismatch { path, cause }: Mismatch) -> Problem {
     let message = match cause {
         Cause::Field => format!("`{path}` might have the provider do what agsh cannot check; leave it out"),
         Cause::Type(kind) => format!(
-            "`{path}` has the type `{kind}`, with which the provider might act outside the cage or read what it has \
+            "`{path}` has the type `{kind}`, with which the provider might act outside the sandbox or read what it has \
              stored; offer only tools that the client runs, and send all content in the request"
         ),
         Cause::Link => format!("the provider would fetch a link in `{path}`; send the content as a data: URL"),

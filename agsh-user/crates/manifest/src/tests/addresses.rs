@@ -23,7 +23,7 @@ fn check(manifest: &str, cases: &[(&str, &str, bool)]) {
     for &(action, target, expected) in cases {
         let request = parse_request(target, action == "listen").unwrap();
         assert_eq!(table_allows(&table, &request), expected, "the table, for {action} {target}");
-        assert_eq!(evaluator.decide(&Access::Net(request)).allowed, expected, "the judge, for {action} {target}");
+        assert_eq!(evaluator.decide(&Access::Net(request)).allowed, expected, "the evaluator, for {action} {target}");
     }
 }
 

@@ -36,7 +36,7 @@ function section(heading, all, open = true) {
   );
 }
 
-/** @param {Dossier} dossier */
+/** @param {RunDetails} details */
 export function showManifest({ run, manifest, not_enforced }) {
   const { rules, http = [], verbs, limits, env, messages, model = [], engine } = manifest;
   /** @param {RuleList} rules */

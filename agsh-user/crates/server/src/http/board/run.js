@@ -9,7 +9,7 @@ import { showManifest } from "./manifest.js";
 const NEARLY_SPENT = 0.8;
 
 const confirmation = part("confirm", HTMLDialogElement);
-/** @type {Dossier | undefined} */
+/** @type {RunDetails | undefined} */
 let shown;
 
 /**
@@ -42,7 +42,7 @@ export function showBudget() {
   );
 }
 
-/** @param {Dossier} dossier @param {Me} me */
+/** @param {RunDetails} details @param {Me} me */
 function showHead({ run, manifest }, me) {
   const { text, tone } = standing(run);
   /** @param {string} name @param {Node | string} value */
@@ -78,12 +78,12 @@ export function turnTo(runId) {
 export async function loadRun(selected, me) {
   const runId = selected();
   if (!runId || shown?.run.state === "ended") return;
-  /** @type {Dossier} */
-  const dossier = await get(`runs/${runId}`);
+  /** @type {RunDetails} */
+  const details = await get(`runs/${runId}`);
   if (runId !== selected()) return;
-  if (!shown) showManifest(dossier);
-  if (shown?.run.state !== dossier.run.state) showHead(dossier, me);
-  shown = dossier;
+  if (!shown) showManifest(details);
+  if (shown?.run.state !== details.run.state) showHead(details, me);
+  shown = details;
   showBudget();
   area("run").hidden = false;
 }

@@ -45,7 +45,7 @@ interface Manifest {
   messages?: { send: string[]; receive: string[] };
 }
 
-interface Dossier {
+interface RunDetails {
   run: Run;
   manifest: Manifest;
   not_enforced: string[];
