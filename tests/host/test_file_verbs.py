@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import random
 import socket
 import subprocess
 
@@ -251,14 +252,13 @@ def test_search_text_finds_lines(agsh, tree):
 
         def lines(pattern, **arguments):
             found = mcp.result("search_text", pattern=pattern, glob="*.rs", **arguments)
-            return [(line["line"], line["text"], *(["near"] * ("context" in line))) for line in found["matches"]]
+            return [(line["line"], line["text"]) for line in found["matches"]]
 
         found = mcp.result("search_text", pattern="needle")
         assert names(mcp, found, "matches") == [".github/ci.yml", "keep.log", "src/main.rs"]
         assert mcp.follow(found["suggested_next"][0])["content"] == "needle"
         assert lines("needle$", ignore_case=True) == [(2, "two Needle")]
         assert lines("e (", literal=True) == [(4, "needle (4)")]
-        assert lines("^two", context=1) == [(1, "one", "near"), (2, "two Needle"), (3, "three", "near")]
         assert lines("e", files_only=True) == [(1, "one")]
         assert "unclosed group. Set `literal`" in mcp.error("search_text", pattern="e (")
         assert "not a valid" in mcp.error("search_text", pattern="(" * 5000 + ")" * 5000)
@@ -267,6 +267,35 @@ def test_search_text_finds_lines(agsh, tree):
         (mcp.workspace / "wide.rs").write_text(LINES)
         many = mcp.result("search_text", pattern="^line")
         assert many["truncated"] and many["cut"][0]["total"] == 10_000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_context_comes_with_its_match_and_has_the_lines_that_grep_shows(agsh, tree, seed):
+    choose = random.Random(seed)
+    files = {name: "".join(f"{choose.choice('xyyyyy')}{n}\n" for n in range(1, 60)) for name in "abc"}
+    with Session(agsh, tree({f"d/{name}": text for name, text in files.items()})) as mcp:
+        for context in (0, 1, 3):
+            shown = []
+            for hit in mcp.result("search_text", pattern="^x", path="d", context=context)["matches"]:
+                before, after = hit.get("before", []), hit.get("after", [])
+                lines = enumerate([*before, hit["text"], *after], hit["line"] - len(before))
+                shown += [f"{hit['path'][-1]}{':-'[n != hit['line']]}{n}{':-'[n != hit['line']]}{t}" for n, t in lines]
+            grep = ["grep", "-n", f"-C{context}", "--no-group-separator", "^x", *files]
+            assert shown == subprocess.check_output(grep, cwd=mcp.workspace / "d", text=True).splitlines()
+
+
+def test_read_file_numbers_lines_from_wherever_it_starts(agsh, tree):
+    with Session(agsh, tree({"a": "one\r\n\nthree\nfour", "long": "x" * 99 + "\n", "binary": "a\0"})) as mcp:
+        read = lambda path="a", **part: mcp.result("read_file", path=path, numbers=True, **part)  # noqa: E731
+        assert read()["content"] == "1\tone\r\n2\t\n3\tthree\n4\tfour"
+        assert read(line=3, lines=1)["content"] == "3\tthree\n"
+        assert read(line=-2)["content"] == "3\tthree\n4\tfour"
+        assert read(offset=8)["content"] == "3\tree\n4\tfour"
+        assert read(line=9)["content"] == "" and read("binary")["binary"]
+        (mcp.workspace / "long").write_text(("x" * 99 + "\n") * 11_000)
+        (rest,) = [hint for hint in read("long")["suggested_next"] if hint["tool"] == "read_file"]
+        assert mcp.follow(rest)["content"].startswith(f"10486\t{'x' * 23}\n10487\t")
+        assert "does not go with" in mcp.error("read_file", path="a", numbers=True, base64=True)
 
 
 def test_a_search_passes_over_what_is_denied(mcp):

@@ -20,6 +20,25 @@ def test_set_env_reaches_later_commands_and_jobs(agsh, tree):
         assert mcp.result("get_session")["env"] == ["A", "PATH"]
 
 
+def test_a_commands_own_variables_last_for_that_command_and_stay_out_of_the_log(agsh, tree):
+    with Session(agsh, tree({"bin/mine": '#!/bin/sh\necho "$A|$B"'}), MANIFEST, "--record=arguments") as mcp:
+        mcp.result("set_env", name="A", value="session")
+        mcp.result("set_env", name="B", value="kept")
+        env = {"A": SECRET, "PATH": f"{mcp.workspace}/bin"}
+        assert mcp.result("exec_command", argv=["mine"], env=env)["stdout"] == f"{SECRET}|kept\n"
+        job_id = mcp.result("start_job", argv=["mine"], env=env)["job_id"]
+        assert mcp.result("get_job", job_id=job_id, wait_seconds=PATIENCE)["output"] == f"{SECRET}|kept\n"
+        assert mcp.result("exec_command", argv=["bin/mine"])["stdout"] == "session|kept\n"
+        for wrong, said in [
+            ({f"A={SECRET}": ""}, "a name is"),
+            ({"AGSH_HOME": SECRET}, "agsh's to set"),
+            ({f"V{number}": "" for number in range(257)}, "256 variables"),
+            (f"A={SECRET}", "in `env`"),
+        ]:
+            assert said in mcp.error("exec_command", argv=["true"], env=wrong)
+    assert SECRET not in str(agsh.events())
+
+
 def test_set_env_refuses_what_no_program_could_get(mcp):
     for name, value, said in [
         ("A=b", "", "a name is"),

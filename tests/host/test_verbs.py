@@ -118,6 +118,14 @@ def test_get_capabilities_gives_the_sealed_manifest(agsh, tree):
     assert held["verbs"] == list(mcp.tools) and f"{mcp.workspace}/vault" in held["rules"]["fs.deny"]
 
 
+def test_get_capabilities_leaves_out_what_every_run_has_unless_asked(agsh, tree):
+    with Session(agsh, tree(), 'extends = ["engineer"]\nfs.read = ["/srv/docs"]') as mcp:
+        short, whole = (mcp.result("get_capabilities", all=everything)["rules"] for everything in (False, True))
+    assert "/srv/docs" in short["fs.read"] and str(mcp.workspace) in short["fs.write"]
+    assert "/etc/passwd" in whole["fs.read"] and "/etc/passwd" not in short["fs.read"]
+    assert all(set(rules) <= set(whole[key]) for key, rules in short.items()) and len(json.dumps(short)) < 2000
+
+
 @pytest.mark.parametrize(
     ("verb", "path", "operation", "target", "rule"),
     [

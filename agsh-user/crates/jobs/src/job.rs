@@ -62,12 +62,17 @@ pub enum Job {
         value: Option<String>,
     },
     Exec(Exec),
+    /// `Exec` for a program with variables of its own. A worker that does not know them refuses this variant, where it
+    /// would ignore the field and run the program without them.
+    ExecWithEnv(Exec),
     Socket(SocketJob),
     /// Measures the memory of the run's processes in bytes, counting each shared page once. The result is `None` if
     /// the run cannot read `/proc`.
     MeasureMemory,
     /// Starts a background job. The remaining variants operate on background jobs too.
     Start(Program),
+    /// As `ExecWithEnv` is to `Exec`.
+    StartWithEnv(Program),
     Follow(FollowRequest),
     List,
     Feed {
@@ -80,6 +85,16 @@ pub enum Job {
         job_id: String,
         grace_millis: u64,
     },
+}
+
+impl Job {
+    pub fn exec(exec: Exec) -> Self {
+        if exec.program.env.is_empty() { Self::Exec(exec) } else { Self::ExecWithEnv(exec) }
+    }
+
+    pub fn start(program: Program) -> Self {
+        if program.env.is_empty() { Self::Start(program) } else { Self::StartWithEnv(program) }
+    }
 }
 
 /// A message that a worker sends in response to a job. `Done` is always the last.

@@ -54,7 +54,7 @@ impl<'a> CallRedactor<'a> {
     fn for_log(&self, object: &Map<String, Value>, keeps_all: bool) -> String {
         let keep = |(key, value): (&String, &Value)| {
             let value = match value {
-                _ if UNHASHED.contains(&key.as_str()) && !value.is_null() => {
+                _ if is_unhashed(key, value) && !value.is_null() => {
                     json!({ "bytes": value.as_str().map(str::len) })
                 }
                 Value::Null | Value::Bool(_) | Value::Number(_) => value.clone(),
@@ -82,14 +82,22 @@ impl<'a> CallRedactor<'a> {
     }
 }
 
+/// Whether only the size of this field may be logged. That is so for a command's `env`, in whatever form it was sent.
+/// It is not so for the table `env` of a child's manifest, which holds only lists and tables.
+fn is_unhashed(key: &str, value: &Value) -> bool {
+    let is_manifest_table =
+        || value.as_object().is_some_and(|table| table.values().all(|field| field.is_array() || field.is_object()));
+    UNHASHED.contains(&key) || (key == "env" && !is_manifest_table())
+}
+
 /// Whether `value` has a nested field that must not be recorded. A pipeline's steps have arguments of their own, and a
 /// child's manifest has `env.set`.
 fn holds_unhashed(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(holds_unhashed),
         Value::Object(fields) => {
-            let is_unhashed = |key: &str| UNHASHED.contains(&key) || key.split('.').any(|part| part == "set");
-            fields.iter().any(|(key, field)| is_unhashed(key) || holds_unhashed(field))
+            let is_env_set = |key: &str| key.split('.').any(|part| part == "set");
+            fields.iter().any(|(key, field)| is_unhashed(key, field) || is_env_set(key) || holds_unhashed(field))
         }
         _ => false,
     }
@@ -114,6 +122,17 @@ mod tests {
             true,
         );
         assert!(logged.contains(r#""content":"abc""#) && !logged.contains("hunter2"), "{logged}");
+    }
+
+    #[test]
+    fn a_commands_variables_are_neither_recorded_nor_hashed() {
+        for env in [json!({ "A": "hunter2" }), json!(["A=hunter2"]), json!("A=hunter2")] {
+            let logged: Value = serde_json::from_str(&for_log(&json!({ "env": env }), false)).unwrap();
+            assert_eq!(logged["env"].as_object().unwrap().keys().collect::<Vec<_>>(), ["bytes"]);
+            let step = json!({ "tool": "exec_command", "args": { "env": env } });
+            assert!(!for_log(&json!({ "env": env, "pipeline": [step] }), true).contains("hunter2"));
+        }
+        assert!(for_log(&json!({ "manifest": { "env": { "pass": ["LANG"] } } }), true).contains("LANG"));
     }
 
     #[test]

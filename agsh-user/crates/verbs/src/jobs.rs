@@ -1,5 +1,6 @@
 //! Verbs that start and control background programs.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use agsh_jobs::details::{FollowRequest, JobOutput, JobState, Program};
@@ -14,6 +15,7 @@ use crate::failure::Failure;
 use crate::json::is_default;
 use crate::observation::JobOrigin;
 use crate::restrictions::Restrictions;
+use crate::variables;
 use crate::verb::{Effect, Verb, entry};
 use crate::wait::{MAX_WAIT_SECONDS, millis};
 
@@ -60,6 +62,8 @@ pub(crate) struct StartJob {
     argv: Vec<String>,
     #[serde(default)]
     cwd: String,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -80,7 +84,8 @@ impl Verb for StartJob {
     }
 
     async fn call(self, call: &Call) -> Result<Started, Failure> {
-        let JobState { job_id, pid, .. } = call.run_job(&Job::Start(program(call, self.argv, &self.cwd)?)).await?.value;
+        let job = Job::start(program(call, self.argv, &self.cwd, self.env)?);
+        let JobState { job_id, pid, .. } = call.run_job(&job).await?.value;
         Ok(Started { job_id, pid })
     }
 
@@ -270,9 +275,10 @@ impl Verb for KillProcess {
     }
 }
 
-pub(crate) fn program(context: &Context, argv: Vec<String>, cwd: &str) -> Result<Program, Failure> {
+pub(crate) fn program(context: &Context, argv: Vec<String>, cwd: &str, env: BTreeMap<String, String>) -> Result<Program, Failure> {
     if argv.is_empty() {
         return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
     }
-    Ok(Program { argv, cwd: context.absolute(cwd) })
+    variables::check_all(&env)?;
+    Ok(Program { argv, cwd: context.absolute(cwd), env })
 }

@@ -28,6 +28,7 @@ mod services;
 mod session;
 mod session_state;
 mod sockets;
+mod variables;
 mod verb;
 mod wait;
 mod worker;

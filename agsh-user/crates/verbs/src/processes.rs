@@ -1,5 +1,6 @@
 //! The `exec_command` verb, which runs a program and waits for it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use agsh_jobs::details::{Exec, ExecResult};
@@ -29,6 +30,8 @@ pub(crate) struct ExecCommand {
     argv: Vec<String>,
     #[serde(default)]
     cwd: String,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
     #[serde(default)]
     stdin: String,
     timeout_seconds: Option<u32>,
@@ -70,10 +73,10 @@ impl Verb for ExecCommand {
     }
 
     async fn call(self, call: &Call) -> Result<Completion, Failure> {
-        let Self { argv, cwd, stdin, timeout_seconds } = self;
+        let Self { argv, cwd, env, stdin, timeout_seconds } = self;
         check_timeout(timeout_seconds).map_err(Failure::Error)?;
-        let job = Job::Exec(Exec {
-            program: program(call, argv, &cwd)?,
+        let job = Job::exec(Exec {
+            program: program(call, argv, &cwd, env)?,
             stdin,
             timeout_millis: millis(call.time_left()),
             max_output_bytes: MAX_OUTPUT_BYTES,

@@ -13,13 +13,8 @@ use serde_json::Value;
 
 use crate::context::{Call, Context, Entry, SessionChange};
 use crate::failure::Failure;
+use crate::variables::{self, MAX_VARIABLES};
 use crate::verb::{Effect, Verb, entry};
-
-/// The kernel's limit on one environment variable, including its name, less the `=` and the final NUL.
-const MAX_VARIABLE_BYTES: usize = (128 << 10) - 2;
-const MAX_NAME_BYTES: usize = 256;
-/// Bounds the result of `get_session`, which lists every variable.
-const MAX_VARIABLES: usize = 256;
 
 pub(crate) fn entries() -> Vec<Entry> {
     vec![entry::<GetCapabilities>(), entry::<GetSession>(), entry::<SetCwd>(), entry::<SetEnv>()]
@@ -27,7 +22,10 @@ pub(crate) fn entries() -> Vec<Entry> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct GetCapabilities {}
+pub(crate) struct GetCapabilities {
+    #[serde(default)]
+    all: bool,
+}
 
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Capabilities {
@@ -49,7 +47,8 @@ fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
 
 impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
-    const DESCRIPTION: &str = "List what this run may read, write, execute and connect to, and its limits.";
+    const DESCRIPTION: &str = 
+        "List what this run may read, write, execute and connect to, and its limits. `all` adds the system's files.";
     const EFFECT: Effect = Effect::Reads;
     const ALLOWED_AT_LIMIT: bool = true;
     type Output = Capabilities;
@@ -59,7 +58,7 @@ impl Verb for GetCapabilities {
         let evaluator = call.evaluator();
         Ok(Capabilities {
             verbs: call.verb_names(),
-            rules: evaluator.sealed().summary(),
+            rules: if self.all { evaluator.sealed().summary() } else { evaluator.sealed().short_summary() },
             limits: by_name(&evaluator.sealed().limits),
             enforcement: record.tier.name().into(),
             not_enforced: record.not_enforced.clone(),
@@ -154,16 +153,6 @@ pub(crate) struct Variable {
     set: bool,
 }
 
-impl SetEnv {
-    /// Returns the name if it is valid. An invalid name may be a whole `NAME=value`, so it must not appear in an error
-    /// or in the log.
-    fn name(&self) -> Option<&str> {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
-        let is_valid = (1..=MAX_NAME_BYTES).contains(&self.name.len()) && self.name.bytes().all(is_plain);
-        if is_valid { Some(&self.name) } else { None }
-    }
-}
-
 impl Verb for SetEnv {
     const NAME: &str = "set_env";
     const DESCRIPTION: &str = "Set a variable for later commands, as it is written. No value unsets it.";
@@ -172,33 +161,17 @@ impl Verb for SetEnv {
     type Output = Variable;
 
     fn target(&self, _: &Context) -> String {
-        self.name().unwrap_or_default().into()
+        if variables::is_valid_name(&self.name) { self.name.clone() } else { String::new() }
     }
 
     async fn call(self, call: &Call) -> Result<Variable, Failure> {
-        let refuse = |why: String| Err(Failure::Error(why));
-        let Some(name) = self.name().map(String::from) else {
-            return refuse(format!(
-                "a name is 1 to {MAX_NAME_BYTES} letters, digits, `_`, `.` or `-`; its value goes in `value`"
-            ));
-        };
-        let set = self.value.is_some();
-        let is_full = lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES;
-        if name.starts_with("AGSH_") {
-            return refuse(format!("{name} is agsh's to set, as all AGSH_ names are"));
+        let Self { name, value } = self;
+        variables::check(&name, value.as_deref())?;
+        let set = value.is_some();
+        if set && lock(&call.session).variables.iter().filter(|other| **other != name).count() >= MAX_VARIABLES {
+            return Err(Failure::Error(format!("a session can set {MAX_VARIABLES} variables; unset one first")));
         }
-        if let Some(value) = &self.value {
-            if value.contains('\0') {
-                return refuse("a value cannot hold a NUL".into());
-            }
-            if name.len() + value.len() > MAX_VARIABLE_BYTES {
-                return refuse(format!("a name and its value can have {MAX_VARIABLE_BYTES} bytes"));
-            }
-            if is_full {
-                return refuse(format!("a session can set {MAX_VARIABLES} variables; unset one first"));
-            }
-        }
-        call.run_job::<()>(&Job::SetEnv { name: name.clone(), value: self.value }).await?;
+        call.run_job::<()>(&Job::SetEnv { name: name.clone(), value }).await?;
         lock(&call.session).record_variable(&name, set);
         Ok(Variable { name, set })
     }

@@ -1,5 +1,6 @@
 //! Starts programs in the run, and reaps them and any orphaned processes.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
@@ -55,6 +56,8 @@ impl Drop for CleanupOnDrop<'_> {
 pub(crate) struct Command<'a> {
     pub argv: &'a [OsString],
     pub cwd: &'a Path,
+    /// Variables for this command alone.
+    pub env: &'a BTreeMap<String, String>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub place: Place<'a>,
 }
@@ -108,12 +111,13 @@ impl Children {
         Some(DescendantMeter::of(Pid::this().as_raw()).measure(&listed, Some(0))?.memory)
     }
 
-    /// Looks `name` up in the run's `PATH`, unless it contains a slash.
-    fn find(&self, name: &OsStr, cwd: &Path) -> Option<PathBuf> {
+    /// Looks `name` up in the command's `PATH`, unless it contains a slash.
+    fn find(&self, name: &OsStr, command: &Command<'_>) -> Option<PathBuf> {
+        let cwd = command.cwd;
         if name.as_bytes().contains(&b'/') {
             return Some(cwd.join(name));
         }
-        let path = self.environment.path();
+        let path = self.environment.path(command.env);
         let mut files = std::env::split_paths(&path).map(|directory| cwd.join(directory).join(name));
         files.find(|file| is_program(file) || self.is_denied_program(file))
     }
@@ -137,7 +141,7 @@ impl Children {
             refused: None,
             missing: None,
         };
-        let program = self.find(name, command.cwd);
+        let program = self.find(name, command);
         // The message is logged, so it must not include the value of PATH.
         let hint =
             if name.as_bytes().contains(&b' ') { "; no shell splits it, so give each word by itself" } else { "" };
@@ -158,7 +162,7 @@ impl Children {
         let spawn = Spawn {
             program: &c_string(program.as_os_str())?,
             argv: &command.argv.iter().map(|word| c_string(word)).collect::<Result<Vec<_>, _>>()?,
-            env: &self.environment.for_exec().map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
+            env: &self.environment.for_exec(command.env).map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
             stdio: command.stdio,
             cwd: &c_string(command.cwd.as_os_str())?,
             place: command.place,

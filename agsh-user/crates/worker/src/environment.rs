@@ -20,12 +20,15 @@ impl Environment {
         Self(Mutex::new(variables.collect()))
     }
 
-    pub(crate) fn path(&self) -> OsString {
-        lock(&self.0).get(OsStr::new("PATH")).cloned().unwrap_or_default()
+    /// Returns the `PATH` of a program that has the variables `own` on top of these.
+    pub(crate) fn path(&self, own: &BTreeMap<String, String>) -> OsString {
+        own.get("PATH").map(OsString::from).or_else(|| lock(&self.0).get(OsStr::new("PATH")).cloned()).unwrap_or_default()
     }
 
-    pub(crate) fn for_exec(&self) -> Result<Vec<CString>, NulError> {
-        let variables = lock(&self.0);
+    /// Returns the environment of a program that has the variables `own` on top of these.
+    pub(crate) fn for_exec(&self, own: &BTreeMap<String, String>) -> Result<Vec<CString>, NulError> {
+        let mut variables = lock(&self.0).clone();
+        variables.extend(own.iter().map(|(name, value)| (name.into(), value.into())));
         variables.iter().map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())).collect()
     }
 

@@ -96,7 +96,7 @@ impl ProcessTree {
         let theirs = [their_stdin.as_fd(), their_stdout.as_fd(), error_pipe.as_fd()];
         let cwd = text::to_path(&program.cwd);
         let command =
-            Command { argv: &argv, cwd: &cwd, stdio: theirs, place: Place::UnderSubreaper(their_socket.as_fd()) };
+            Command { argv: &argv, cwd: &cwd, env: &program.env, stdio: theirs, place: Place::UnderSubreaper(their_socket.as_fd()) };
         let subreaper = worker.children.start(&command).map_err(|failure| {
             let mut refused = None;
             if let Some((pid, program)) = failure.refused {

@@ -1,5 +1,6 @@
 //! Starts the run's command, and serves the run until it ends.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -215,7 +216,8 @@ fn start_command(
         _ => stdio[slot].as_fd(),
     });
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
-    match worker.children.start(&Command { argv: &start.argv, cwd: &run.rules.workspace, stdio, place }) {
+    let command = Command { argv: &start.argv, cwd: &run.rules.workspace, env: &BTreeMap::new(), stdio, place };
+    match worker.children.start(&command) {
         Ok(pid) => Ok(Ok(Some(pid))),
         Err(failure) => {
             wire::send(&run.control, &ToCaller::NotStarted(failure.message)).context("cannot tell the caller")?;

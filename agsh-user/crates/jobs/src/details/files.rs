@@ -15,6 +15,9 @@ pub struct ReadRange {
     pub lines: Option<usize>,
     pub max_bytes: u64,
     pub base64: bool,
+    /// Whether to report [`FileRead::first_line`].
+    #[serde(default)]
+    pub count_lines: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -26,6 +29,9 @@ pub struct FileRead {
     pub truncated: bool,
     /// Where the next read should start. `None` at the end of the file.
     pub next_offset: Option<u64>,
+    /// The number of the line in which the content starts, if it was asked for.
+    #[serde(default)]
+    pub first_line: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]

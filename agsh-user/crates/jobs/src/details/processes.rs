@@ -1,5 +1,6 @@
 //! Arguments and results of the jobs that run commands, in the foreground or the background.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,6 +9,9 @@ use serde::{Deserialize, Serialize};
 pub struct Program {
     pub argv: Vec<String>,
     pub cwd: String,
+    /// Variables for this program alone. They override the session's.
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -45,7 +45,7 @@ pub struct FoundFile {
     pub size: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize)]
 pub struct FoundLine {
     pub path: String,
     pub line: u64,

@@ -125,6 +125,17 @@ impl PathRule {
 impl SealedManifest {
     /// Returns the rules and limits in force, by their manifest key. Each list's carve-outs follow its rules.
     pub fn summary(&self) -> BTreeMap<String, Vec<String>> {
+        self.summary_of(|_| true)
+    }
+
+    /// Like [`Self::summary`], but without the rules that nearly every run has, which are most of it: those of the role
+    /// `base`, of the built-in floor, and for agsh's own files.
+    pub fn short_summary(&self) -> BTreeMap<String, Vec<String>> {
+        const COMMON: [&str; 3] = ["built-in", "policies/base.toml:", "policies/host.toml:"];
+        self.summary_of(|list| !list.rules.iter().all(|rule| COMMON.iter().any(|file| rule.origin.starts_with(file))))
+    }
+
+    fn summary_of(&self, is_wanted: impl Fn(&List) -> bool) -> BTreeMap<String, Vec<String>> {
         let mut summary: BTreeMap<String, Vec<String>> = BTreeMap::new();
         let mut seen = BTreeSet::new();
         let http: Vec<_> =
@@ -136,7 +147,7 @@ impl SealedManifest {
         // the same for every run and far longer than any manifest.
         let is_written =
             |list: &&List| list.kind != Kind::Proxied && list.author != Author::Link && !list.author.is_guard();
-        let written = self.lists.iter().filter(is_written);
+        let written = self.lists.iter().filter(is_written).filter(|list| is_wanted(list));
         for list in written.filter(|list| list.kind.grants() || list.kind.restricts() || list.kind == Kind::Unguard) {
             for entry in entries(list).chain(list.carved().map(|pattern| format!("!{pattern}"))) {
                 if seen.insert((list.kind, entry.clone())) {

@@ -1,5 +1,7 @@
 //! Verbs that read one file or directory.
 
+use std::fmt::Write as _;
+
 use agsh_api::verb_spec::Media;
 use agsh_jobs::binary::Binary;
 use agsh_jobs::details::{FileMetadata, FileRead, Kind, Listing, ReadRange};
@@ -34,6 +36,8 @@ pub(crate) struct ReadFile {
     offset: u64,
     #[serde(default)]
     base64: bool,
+    #[serde(default)]
+    numbers: bool,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -51,12 +55,14 @@ pub(crate) struct Excerpt {
     truncated: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     next_offset: Option<u64>,
+    #[serde(skip)]
+    is_numbered: bool,
 }
 
 impl Verb for ReadFile {
     const NAME: &str = "read_file";
     const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte \
-        offset. A binary file is described; base64 gives it, or shows an image.";
+        offset, with `numbers` if you wish. A binary file is described; base64 gives it, or shows an image.";
     const EFFECT: Effect = Effect::Reads;
     const GIVES_MEDIA: bool = true;
     type Output = Excerpt;
@@ -67,14 +73,24 @@ impl Verb for ReadFile {
 
     async fn call(self, call: &Call) -> Result<Excerpt, Failure> {
         let path = self.target(call);
-        let Self { line, lines, offset, base64, .. } = self;
+        let Self { line, lines, offset, base64, numbers, .. } = self;
         if line < 0 && offset > 0 {
             return Err(Failure::Error("a negative `line` counts from the end, so it takes no `offset`".into()));
         }
+        if numbers && base64 {
+            return Err(Failure::Error("`numbers` is for text, so it does not go with `base64`".into()));
+        }
         let max_bytes = if base64 { MAX_MEDIA_BYTES } else { MAX_TEXT_BYTES };
-        let job = Job::ReadFile { path: path.clone(), part: ReadRange { offset, line, lines, max_bytes, base64 } };
-        let FileRead { content, binary, size, truncated, next_offset } = call.run_job(&job).await?.value;
-        Ok(Excerpt { path, content, size, binary: binary.is_some(), description: binary, truncated, next_offset })
+        let part = ReadRange { offset, line, lines, max_bytes, base64, count_lines: numbers };
+        let FileRead { mut content, binary, size, truncated, next_offset, first_line } =
+            call.run_job(&Job::ReadFile { path: path.clone(), part }).await?.value;
+        if numbers && binary.is_none() {
+            let too_old = || Failure::Error("this run started before agsh was upgraded, and has no `numbers`".into());
+            content = number_lines(&content, first_line.ok_or_else(too_old)?);
+        }
+        let description = binary;
+        let binary = description.is_some();
+        Ok(Excerpt { path, content, size, binary, description, truncated, next_offset, is_numbered: numbers })
     }
 
     fn suggest(excerpt: &Excerpt, _: &str) -> Vec<Hint> {
@@ -83,7 +99,10 @@ impl Verb for ReadFile {
         if excerpt.truncated
             && let Some(offset) = next_offset
         {
-            let args = json!({ "path": path, "offset": offset, "base64": binary });
+            let mut args = json!({ "path": path, "offset": offset, "base64": binary });
+            if excerpt.is_numbered {
+                args["numbers"] = true.into();
+            }
             hints.push(Hint { tool: Self::NAME, args, why: "the file's next part" });
         }
         if excerpt.media_type().is_some() && content.is_empty() && excerpt.size <= MAX_MEDIA_BYTES {
@@ -100,6 +119,15 @@ impl Verb for ReadFile {
         let media_type = excerpt.media_type()?.into();
         Some(Media { media_type, base64: std::mem::take(&mut excerpt.content) })
     }
+}
+
+/// Puts each line's number and a tab before it.
+fn number_lines(text: &str, first: u64) -> String {
+    let mut numbered = String::new();
+    for (number, line) in (first..).zip(text.split_inclusive('\n')) {
+        let _ = write!(numbered, "{number}\t{line}");
+    }
+    numbered
 }
 
 impl Excerpt {

@@ -98,11 +98,40 @@ pub(crate) struct SearchText {
 
 #[derive(Serialize, JsonSchema)]
 pub(crate) struct Hits {
-    matches: Vec<FoundLine>,
+    matches: Vec<Hit>,
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
     #[serde(skip_serializing_if = "is_default")]
     skipped: u64,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Hit {
+    path: String,
+    line: u64,
+    text: String,
+    /// The lines just before this one, as far as the previous match does not have them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    before: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    after: Vec<String>,
+}
+
+/// Attaches each line of context to one match: to the previous one if it is within `context` lines, and else to the
+/// next.
+fn group(lines: Vec<FoundLine>, context: usize) -> Vec<Hit> {
+    let mut hits: Vec<Hit> = Vec::new();
+    let mut before = Vec::new();
+    for FoundLine { path, line, text, context: is_context } in lines {
+        if !is_context {
+            hits.push(Hit { path, line, text, before: std::mem::take(&mut before), after: Vec::new() });
+        } else if let Some(hit) = hits.last_mut().filter(|hit| hit.path == path && hit.after.len() < context) {
+            hit.after.push(text);
+        } else {
+            before.push(text);
+        }
+    }
+    hits
 }
 
 impl Verb for SearchText {
@@ -129,16 +158,16 @@ impl Verb for SearchText {
         let search =
             Search { scope: scope(path, glob, exclude, ignored)?, pattern, literal, ignore_case, context, files_only };
         let Found { items, truncated, skipped } = call.run_job(&Job::Search(search)).await?.value;
-        Ok(Hits { matches: items, truncated, skipped })
+        Ok(Hits { matches: group(items, context), truncated, skipped })
     }
 
     fn suggest(found: &Hits, _: &str) -> Vec<Hint> {
         const AROUND: u64 = 20;
-        let around = |first: &FoundLine| Hint {
+        let around = |first: &Hit| Hint {
             tool: ReadFile::NAME,
             args: json!({ "path": first.path, "line": first.line.saturating_sub(AROUND).max(1), "lines": 2 * AROUND }),
             why: "the lines around the first match",
         };
-        found.matches.iter().find(|line| !line.context).map(around).into_iter().collect()
+        found.matches.first().map(around).into_iter().collect()
     }
 }

@@ -70,6 +70,17 @@ fn skip_lines(source: &mut dyn Source, mut offset: u64, count: u64, limiter: &Jo
     Ok(offset)
 }
 
+/// Returns the number of the line that contains `offset`.
+fn line_at(source: &mut dyn Source, offset: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
+    let mut line = 1;
+    for start in (0..offset).step_by(CHUNK_BYTES) {
+        limiter.check()?;
+        let chunk = read_at(source, start, (offset - start).min(CHUNK_BYTES as u64))?;
+        line += memchr::memchr_iter(b'\n', &chunk).count() as u64;
+    }
+    Ok(line)
+}
+
 /// Returns the offset at which the last `count` lines start.
 fn last_lines(source: &mut dyn Source, size: u64, mut count: u64, limiter: &JobLimiter<'_>) -> io::Result<u64> {
     // A trailing newline does not start another line.
@@ -153,7 +164,8 @@ pub(crate) fn read(
         let binary = if part.base64 { Some(describe(source, size, limiter)?) } else { None };
         let end = start + len as u64;
         let next_offset = (truncated || end < size).then_some(end);
-        Ok(FileRead { content, binary, size, truncated, next_offset })
+        let first_line = if part.count_lines { Some(line_at(source, start, limiter)?) } else { None };
+        Ok(FileRead { content, binary, size, truncated, next_offset, first_line })
     };
     read().map_err(failure("read", path, Rights::READ))
 }
