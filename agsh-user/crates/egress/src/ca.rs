@@ -18,6 +18,7 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 
+use crate::connection::{ALPN_HTTP1, ALPN_HTTP2};
 use crate::shared;
 
 /// The most server certificates cached for a run. A wildcard rule would otherwise let the cache grow without bound.
@@ -97,7 +98,7 @@ impl RunCa {
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key)
             .context("cannot set up TLS")?;
-        server.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+        server.alpn_protocols = vec![ALPN_HTTP2.into(), ALPN_HTTP1.into(), b"http/1.0".into()];
         server.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
         if servers.len() >= MAX_HOSTS {

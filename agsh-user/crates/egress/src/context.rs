@@ -194,3 +194,13 @@ impl RunContext {
         }
     }
 }
+
+/// Spawns the tasks of an HTTP/2 connection, so that they are cancelled when the run ends.
+#[derive(Clone)]
+pub(crate) struct RunExecutor(pub Arc<RunContext>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for RunExecutor {
+    fn execute(&self, task: F) {
+        self.0.spawn(task);
+    }
+}

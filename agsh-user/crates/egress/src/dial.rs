@@ -10,7 +10,6 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use futures_util::FutureExt as _;
 use futures_util::future::BoxFuture;
-use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::HeaderValue;
 use hyper::{StatusCode, Uri};
 use hyper_util::client::legacy::connect::proxy::Tunnel;
@@ -25,13 +24,12 @@ use tokio_util::io::InspectReader;
 use tower::ServiceExt as _;
 use url::Url;
 
-use crate::context::RunContext;
+use crate::connection::{ALPN_HTTP1, ALPN_HTTP2, BUFFER_BYTES, Connection, Pool, Upstream};
+use crate::context::{RunContext, RunExecutor};
 use crate::eager::EagerReader;
-use crate::request::{Body, Fault, Via};
+use crate::request::{Fault, Via};
 use crate::resolver::{LOCALHOST, LookupEvent, Resolver};
 
-/// The buffer size of a connection in each direction. It also limits the size of a request's or a reply's headers.
-pub(crate) const BUFFER_BYTES: usize = 128 << 10;
 /// The time allowed for connecting, including the TLS handshake.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The delay before the next address is tried in parallel, as RFC 8305 (Happy Eyeballs) recommends.
@@ -42,55 +40,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 
 /// How a request reaches its server.
 pub(super) enum Route {
-    /// Over the connection that was kept alive from the client's previous request.
-    Reuse,
+    /// Over a connection that was kept from an earlier request of the client's.
+    Reuse(Upstream),
     Direct(Vec<SocketAddr>),
     SiteProxy(Url),
-}
-
-/// Keeps a connection open. Dropping the last guard closes the connection, even if the server never ends its reply.
-pub(super) type ConnectionGuard = Arc<Driver>;
-
-/// The task that performs a connection's I/O. It is aborted on drop.
-pub(super) struct Driver(tokio::task::AbortHandle);
-
-impl Drop for Driver {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
-
-pub(super) struct Connection {
-    pub sender: SendRequest<Body>,
-    driver: ConnectionGuard,
-}
-
-/// An open connection to a server.
-pub(super) struct Upstream {
-    pub connection: Connection,
-    /// The address of the server, or of the site's proxy.
-    pub address: SocketAddr,
-    origin: Origin,
-    is_direct: bool,
-}
-
-impl Upstream {
-    pub(crate) fn is_open(&self) -> bool {
-        !self.connection.sender.is_closed()
-    }
-
-    pub(crate) fn guard(&self) -> ConnectionGuard {
-        Arc::clone(&self.connection.driver)
-    }
-}
-
-pub(super) async fn handshake(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> Result<Connection, Error> {
-    let mut builder = http1::Builder::new();
-    builder.max_buf_size(BUFFER_BYTES).title_case_headers(true);
-    let (sender, driver) = builder.handshake(TokioIo::new(stream)).await.context("cannot start HTTP")?;
-    Ok(Connection { sender, driver: Arc::new(Driver(tokio::spawn(driver.with_upgrades()).abort_handle())) })
 }
 
 /// Opens connections to servers for one run.
@@ -107,16 +60,14 @@ impl Connector {
         evaluator: &Evaluator,
         rule: &HttpRule,
         origin: &Origin,
-        kept_alive: Option<&Upstream>,
+        pool: &Pool,
         via: Via,
     ) -> Result<Route, Fault> {
         let refusal = |address| evaluator.decide_dial(rule, &origin.host, address);
-        if kept_alive.is_some_and(|kept_alive| {
-            kept_alive.origin == *origin
-                && kept_alive.is_open()
-                && (!kept_alive.is_direct || refusal(kept_alive.address).is_none())
-        }) {
-            return Ok(Route::Reuse);
+        let is_usable =
+            |kept: &Upstream| kept.origin == *origin && (!kept.is_direct || refusal(kept.address).is_none());
+        if let Some(upstream) = pool.take(is_usable) {
+            return Ok(Route::Reuse(upstream));
         }
         let proxy = site_proxy(self.run.settings()?, &origin.host)?;
         let found = match (&origin.host, &proxy) {
@@ -152,34 +103,77 @@ impl Connector {
         Ok(proxy.map_or(Route::Direct(addresses), Route::SiteProxy))
     }
 
-    pub(super) async fn dial(&self, origin: &Origin, route: Route) -> Result<Upstream, Fault> {
+    /// Returns a connection along `route`. A new HTTP/2 connection goes into the pool at once.
+    pub(super) async fn connect(&self, origin: &Origin, route: Route, pool: &Pool) -> Result<Upstream, Fault> {
+        if matches!(route, Route::Reuse(_)) || !pool.is_http2 {
+            return self.dial(origin, route, false).await;
+        }
+        let mut is_declined = pool.dialing.lock().await;
+        if *is_declined {
+            drop(is_declined);
+            return self.dial(origin, route, false).await;
+        }
+        let is_on_route = |kept: &Upstream| match &route {
+            Route::Direct(addresses) => kept.is_direct && addresses.contains(&kept.address),
+            _ => !kept.is_direct,
+        };
+        if let Some(upstream) = pool.take(|kept| kept.origin == *origin && is_on_route(kept)) {
+            return Ok(upstream);
+        }
+        let upstream = self.dial(origin, route, true).await?;
+        match upstream.share() {
+            Some(shared) => pool.keep(shared),
+            None => *is_declined = true,
+        }
+        Ok(upstream)
+    }
+
+    /// Connects. With `wants_http2`, it offers HTTP/2 in the TLS handshake, and assumes it if there is no TLS.
+    async fn dial(&self, origin: &Origin, route: Route, wants_http2: bool) -> Result<Upstream, Fault> {
         let dial = async {
             let is_direct = matches!(route, Route::Direct(_));
-            let (address, mut stream) = match route {
+            let (address, stream) = match route {
                 Route::Direct(addresses) => {
                     connect(&addresses).await.context(format_args!("cannot connect to {origin}"))?
                 }
                 Route::SiteProxy(proxy) => self.tunnel(&proxy, origin).await?,
-                Route::Reuse => return Err(Error::new("the connection to the server was lost")),
+                Route::Reuse(upstream) => return Ok::<_, Error>(upstream),
             };
-            if origin.secure {
-                stream = self.secure(&origin.host, stream).await?;
-            }
-            Ok(Upstream { connection: handshake(stream).await?, address, origin: origin.clone(), is_direct })
+            let (stream, is_http2) = if origin.secure {
+                self.secure(&origin.host, stream, wants_http2).await?
+            } else {
+                (stream, wants_http2)
+            };
+            let connection = if is_http2 {
+                Connection::http2(stream, RunExecutor(Arc::clone(&self.run))).await?
+            } else {
+                Connection::http1(stream).await?
+            };
+            Ok(Upstream { connection, address, origin: origin.clone(), is_direct })
         };
         let timed_out = |_| Fault::TimedOut(format!("cannot connect to {origin} within {} s", DIAL_TIMEOUT.as_secs()));
         Ok(tokio::time::timeout(DIAL_TIMEOUT, dial).await.map_err(timed_out)??)
     }
 
-    async fn secure(&self, host: &Endpoint, stream: Box<dyn Io>) -> Result<Box<dyn Io>, Error> {
+    /// Starts TLS. Also returns whether the server chose HTTP/2.
+    async fn secure(
+        &self,
+        host: &Endpoint,
+        stream: Box<dyn Io>,
+        offers_http2: bool,
+    ) -> Result<(Box<dyn Io>, bool), Error> {
         let name = match host {
             Endpoint::Name(name) => ServerName::try_from(name.to_string()).context("cannot name the server")?,
             Endpoint::Address(address) => ServerName::from(*address),
         };
         let client = Arc::clone(&self.run.egress.trust.get(self.run.settings()?)?.client);
         // Without the buffer, rustls would read from the socket 4 KiB at a time.
-        let secured = TlsConnector::from(client).connect(name, BufReader::with_capacity(BUFFER_BYTES / 2, stream));
-        Ok(Box::new(EagerReader::new(secured.await.context(format_args!("cannot start TLS with {host}"))?)))
+        let stream = BufReader::with_capacity(BUFFER_BYTES / 2, stream);
+        let protocols = if offers_http2 { vec![ALPN_HTTP2.into(), ALPN_HTTP1.into()] } else { vec![ALPN_HTTP1.into()] };
+        let secured = TlsConnector::from(client).with_alpn(protocols).connect(name, stream).await;
+        let secured = secured.context(format_args!("cannot start TLS with {host}"))?;
+        let is_http2 = secured.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2);
+        Ok((Box::new(EagerReader::new(secured)), is_http2))
     }
 
     /// Opens a CONNECT tunnel to `origin` through the site's proxy. No error includes the proxy's URL, which may
@@ -191,7 +185,7 @@ impl Connector {
             tokio::net::lookup_host(&host_and_port).await.context("cannot find the site's proxy")?.collect();
         let (address, mut stream) = connect(&addresses).await.context("cannot connect to the site's proxy")?;
         if proxy.scheme() == "https" {
-            stream = self.secure(&host, stream).await?;
+            (stream, _) = self.secure(&host, stream, false).await?;
         }
         let target = Uri::try_from(format!("{}:{}", origin.host, origin.port)).context("cannot name the server")?;
         let login = if proxy.username().is_empty() { None } else { Some(basic_auth(proxy)?) };

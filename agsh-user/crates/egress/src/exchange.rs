@@ -2,8 +2,7 @@
 //! then sent.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{HttpRequest, PLAIN_CONNECTION};
@@ -12,15 +11,17 @@ use agsh_policy::http::parse_method;
 use agsh_policy::{HttpRule, Target};
 use bytes::Bytes;
 use http_body_util::BodyExt as _;
-use hyper::body::{Body as _, Incoming};
+use hyper::body::{Body as _, Frame};
 use hyper::header::{ACCEPT_ENCODING, ACCEPT_RANGES, CONNECTION, HeaderName, HeaderValue, IF_RANGE, RANGE};
-use hyper::{Method, Request, Response};
+use hyper::{Method, Response, StatusCode};
 
+use crate::connection::Pool;
 use crate::context::RunContext;
-use crate::dial::{Connector, Route, Upstream};
+use crate::dial::{Connector, Route};
 use crate::outgoing::Outgoing;
 use crate::reply::RequestTracker;
-use crate::request::{Body, Fault, Via};
+use crate::request::{Body, Fault, Via, unless_idle};
+use crate::{grpc, websocket};
 
 /// Sends one run's HTTP requests.
 pub(crate) struct HttpClient {
@@ -29,13 +30,8 @@ pub(crate) struct HttpClient {
 }
 
 impl HttpClient {
-    /// Checks, logs and sends one request, and returns the scrubbed reply. `kept_alive` is the client's last connection
-    /// to a server. It is reused if it leads to the same origin, and is updated for the client's next request.
-    pub(super) async fn exchange(
-        &self,
-        mut outgoing: Outgoing,
-        kept_alive: &mut Option<Upstream>,
-    ) -> Result<Response<Body>, Fault> {
+    /// Checks, logs and sends one request, and returns the scrubbed reply. `pool` has the client's connections.
+    pub(super) async fn exchange(&self, mut outgoing: Outgoing, pool: &Pool) -> Result<Response<Body>, Fault> {
         let permit = self.run.acquire_permit()?;
         let evaluator = self.run.evaluator()?;
         let vault = self.run.vault()?;
@@ -43,7 +39,7 @@ impl HttpClient {
             let (rule, secret) = outgoing.authorize(&evaluator, &vault)?;
             let header = secret.map(|secret| vault.header(secret)).transpose()?;
             let origin = &outgoing.target.origin;
-            let route = self.connector.route(&evaluator, rule, origin, kept_alive.as_ref(), outgoing.via).await?;
+            let route = self.connector.route(&evaluator, rule, origin, pool, outgoing.via).await?;
             Ok((rule, header, route))
         };
         let checked = checked.await;
@@ -64,7 +60,8 @@ impl HttpClient {
         // For a program, decode only if the reply is scrubbed and either the origin has a secret or gzip was requested.
         // Any other compressed body is most likely an archive, which must arrive unchanged.
         let decodes = via != Via::Proxy || (scrubber.is_some() && (is_bound || accepts_gzip));
-        let sets_encoding = decodes || scrubber.is_some();
+        let is_scrubbed = scrubber.is_some();
+        let sets_encoding = decodes || is_scrubbed;
         let has_body = !outgoing.body.is_end_stream();
         let is_body_expected = [Method::POST, Method::PUT, Method::PATCH].contains(&outgoing.method);
         let mut tracker = RequestTracker::new(Arc::clone(&self.run), request_id, &outgoing, scrubber, permit);
@@ -73,15 +70,23 @@ impl HttpClient {
             .body
             .map_frame(move |frame| {
                 sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Ordering::Relaxed);
-                frame
+                // A request's trailers are dropped, since they would be headers that no check has seen.
+                Frame::data(frame.into_data().unwrap_or_default())
             })
             .boxed();
+        let upgrade = outgoing.upgrade.take();
+        let is_reused = matches!(route, Route::Reuse(_));
         let answered = async {
             let mut request = outgoing.into_request()?;
             let headers = request.headers_mut();
             if sets_encoding {
                 headers
                     .insert(ACCEPT_ENCODING, HeaderValue::from_static(if accepts_gzip { "gzip" } else { "identity" }));
+            }
+            if is_scrubbed {
+                for name in grpc::ACCEPT_COMPRESSION {
+                    headers.remove(name);
+                }
             }
             // A server that ignores the body would parse it as the next request, which has not been checked.
             if has_body && !is_body_expected {
@@ -97,26 +102,39 @@ impl HttpClient {
             if let Some((name, value)) = header {
                 headers.insert(name, value);
             }
-            let mut upstream = match (route, kept_alive.take()) {
-                (Route::Reuse, Some(upstream)) => upstream,
-                (route, _) => self.connector.dial(&origin, route).await?,
-            };
+            let mut upstream = self.connector.connect(&origin, route, pool).await?;
             tracker.event.address = upstream.address.to_string();
-            let response = send(&mut upstream, request, &tracker.sent, self.run.settings()?.idle_seconds).await?;
+            // The idle timeout does not fire while the upload makes progress.
+            let uploaded = || tracker.sent.load(Ordering::Relaxed);
+            let answer = async { Ok(upstream.connection.send(&origin, request).await?) };
+            let response = unless_idle(self.run.settings()?.idle_seconds, uploaded, answer).await?;
+            let is_agreed = upgrade.is_some() && websocket::is_upgrade(response.headers());
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS && !is_agreed {
+                return Err(Fault::Failed("the server switched to a protocol that was not asked for".into()));
+            }
             Ok((response, upstream))
         };
-        match answered.await {
-            Ok((mut response, upstream)) => {
-                if is_bound {
-                    response.headers_mut().remove(ACCEPT_RANGES);
-                }
-                let guard = upstream.guard();
-                let is_reusable = !has_body || (is_body_expected && response.status().is_success());
-                *kept_alive = is_reusable.then_some(upstream);
-                tracker.relay(response, decodes, guard).await
+        let (mut response, upstream) = match answered.await {
+            Ok(answered) => answered,
+            Err(fault) => {
+                pool.lost_connection.store(is_reused && matches!(fault, Fault::Failed(_)), Ordering::Relaxed);
+                return Err(tracker.fail(fault).await);
             }
-            Err(fault) => Err(tracker.fail(fault).await),
+        };
+        let guard = Arc::clone(&upstream.connection.guard);
+        if let Some(client) = upgrade
+            && response.status() == StatusCode::SWITCHING_PROTOCOLS
+        {
+            return tracker.relay_websocket(response, client, guard).await;
         }
+        if is_bound {
+            response.headers_mut().remove(ACCEPT_RANGES);
+        }
+        let is_reusable = !has_body || (is_body_expected && response.status().is_success());
+        if is_reusable && !upstream.connection.is_http2() {
+            pool.keep(upstream);
+        }
+        tracker.relay(response, decodes, guard).await
     }
 
     /// Logs the decision on a request, and returns the request's id. For an allowed request, `verdict` has the rule and
@@ -164,28 +182,5 @@ fn request_event(method: &Method, via: Via) -> HttpRequest {
         method: parse_method(method.as_str(), false).unwrap_or_else(|_| method.as_str().chars().take(16).collect()),
         via: via.name().into(),
         ..HttpRequest::default()
-    }
-}
-
-/// Sends `request` and waits for the reply's headers. The idle timeout does not fire while the upload makes progress,
-/// which `sent` shows.
-async fn send(
-    upstream: &mut Upstream,
-    request: Request<Body>,
-    sent: &AtomicU64,
-    idle_seconds: u64,
-) -> Result<Response<Incoming>, Fault> {
-    let sender = &mut upstream.connection.sender;
-    let mut answer = std::pin::pin!(async {
-        sender.ready().await?;
-        sender.send_request(request).await
-    });
-    loop {
-        let before = sent.load(Ordering::Relaxed);
-        match tokio::time::timeout(Duration::from_secs(idle_seconds), &mut answer).await {
-            Ok(response) => return Ok(response.context("cannot get a response from the server")?),
-            Err(_) if sent.load(Ordering::Relaxed) > before => {}
-            Err(_) => return Err(Fault::TimedOut(format!("the server said nothing for {idle_seconds} s"))),
-        }
     }
 }

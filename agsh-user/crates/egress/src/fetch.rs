@@ -6,6 +6,7 @@ use http_body_util::{BodyExt as _, Full};
 use hyper::header::{ACCEPT, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION, USER_AGENT};
 use hyper::{Method, StatusCode};
 
+use crate::connection::Pool;
 use crate::exchange::HttpClient;
 use crate::outgoing::{Outgoing, SecretChoice};
 use crate::reply::Scrubbed;
@@ -55,8 +56,9 @@ pub(crate) async fn fetch(client: &HttpClient, fetch: Fetch) -> Result<Fetched, 
             body: content,
             secret: secret.clone(),
             via: Via::Verb,
+            upgrade: None,
         };
-        let (reply, mut content) = client.exchange(outgoing, &mut None).await?.into_parts();
+        let (reply, mut content) = client.exchange(outgoing, &Pool::default()).await?.into_parts();
         let scrubbed = reply.extensions.get::<Scrubbed>().cloned().unwrap_or_default();
         let is_redirect = follow_redirects && matches!(reply.status.as_u16(), 301..=303 | 307 | 308);
         let location = if is_redirect { reply.headers.get(LOCATION) } else { None };

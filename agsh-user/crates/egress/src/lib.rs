@@ -3,13 +3,16 @@
 
 mod budget;
 mod ca;
+mod connection;
 mod context;
+mod decode;
 mod dial;
 mod dns;
 mod eager;
 mod exchange;
 mod fetch;
 mod gateway;
+mod grpc;
 mod model;
 mod outgoing;
 mod proxy;
@@ -21,6 +24,7 @@ pub mod scrub;
 mod secrets;
 mod shared;
 mod trust;
+mod websocket;
 
 pub use crate::budget::Budget;
 pub use crate::context::EgressBackend;

@@ -3,13 +3,15 @@
 use agsh_api::http::drop_hop_by_hop;
 use agsh_api::rules::BUILT_IN;
 use agsh_api::secret::Secret;
-use agsh_policy::http::{parse_method, placeholder};
+use agsh_policy::http::{WEBSOCKET, parse_method, placeholder};
 use agsh_policy::{Decision, Evaluator, HttpRule, Target};
-use hyper::header::{HOST, HeaderMap};
+use hyper::header::{HOST, HeaderMap, HeaderValue, TE};
+use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request};
 
 use crate::request::{Body, Fault, Via};
 use crate::secrets::Vault;
+use crate::websocket;
 
 /// Headers that can make a server act on a different method, path or host than the one that was checked.
 const OVERRIDES: [&str; 7] = [
@@ -42,11 +44,22 @@ pub(super) struct Outgoing {
     pub body: Body,
     pub secret: SecretChoice,
     pub via: Via,
+    /// If the client asks for a WebSocket, its connection once that is agreed. The method is then [`WEBSOCKET`].
+    pub upgrade: Option<OnUpgrade>,
 }
 
 impl Outgoing {
     pub(crate) fn into_request(mut self) -> Result<Request<Body>, Fault> {
+        // gRPC servers refuse a call without this header.
+        let accepts_trailers = self.headers.get(TE).is_some_and(|value| value == "trailers");
         drop_hop_by_hop(&mut self.headers);
+        if accepts_trailers {
+            self.headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        if self.method == WEBSOCKET {
+            self.method = Method::GET;
+            websocket::set_upgrade_headers(&mut self.headers);
+        }
         let request = Request::builder().method(self.method).uri(self.target.path_and_query());
         let mut request = request
             .header(HOST, self.target.origin.authority())
@@ -69,6 +82,9 @@ impl Outgoing {
     ) -> Result<(&'a HttpRule, Option<&'a Secret>), Fault> {
         if parse_method(self.method.as_str(), false).map_err(Fault::Invalid)? != self.method.as_str() {
             return Err(Fault::Invalid("a method must be in capitals".into()));
+        }
+        if self.method == WEBSOCKET && self.upgrade.is_none() {
+            return Err(Fault::Invalid(format!("{WEBSOCKET} is no HTTP method; open a WebSocket from a program")));
         }
         let origin = &self.target.origin;
         if let SecretChoice::OfModel(rule) = &self.secret {

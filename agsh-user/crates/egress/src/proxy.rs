@@ -3,19 +3,18 @@
 
 use std::io;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use agsh_api::http::drop_hop_by_hop;
-use agsh_base::error::Context as _;
 use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::net::flag::TCP;
+use agsh_policy::http::WEBSOCKET;
 use agsh_policy::{Endpoint, Origin, Target};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, Full};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper::header::{
     CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS,
 };
@@ -28,16 +27,17 @@ use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
 use crate::ca::RunCa;
-use crate::context::RunContext;
-use crate::dial::{BUFFER_BYTES, Upstream, handshake};
+use crate::connection::{ALPN_HTTP2, BUFFER_BYTES, Connection, MAX_STREAMS, Pool};
+use crate::context::{RunContext, RunExecutor};
 use crate::exchange::HttpClient;
 use crate::model::ModelGateway;
 use crate::outgoing::{Outgoing, SecretChoice};
-use crate::request::{Body, CLIENT_TIMEOUT, Fault, Via};
+use crate::request::{Body, CLIENT_TIMEOUT, Fault, HALF_CLOSE_TIMEOUT, Via};
 use crate::resolver::Resolver;
+use crate::{grpc, websocket};
 
-/// How long a tunnel stays open after the client has closed its side.
-const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+/// The first bytes from a client that speaks HTTP/2 without TLS.
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
 
 /// One client's connection.
 struct Client {
@@ -46,7 +46,7 @@ struct Client {
     secure: bool,
     /// The target of the CONNECT that opened this tunnel, if any. That CONNECT has already been authenticated.
     tunnel: Option<(Endpoint, u16)>,
-    upstream: tokio::sync::Mutex<Option<Upstream>>,
+    pool: Pool,
     /// The tunnel to start after the current response. An allowed CONNECT sets it.
     next: Mutex<Option<(OnUpgrade, Tunnel)>>,
 }
@@ -59,7 +59,7 @@ enum Tunnel {
 }
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Result<()> {
-    let Some((upgrade, tunnel)) = Client::serve(Arc::clone(&proxy), connection, false, None).await? else {
+    let Some((upgrade, tunnel)) = Client::new(Arc::clone(&proxy), false, None, false).serve(connection).await? else {
         return Ok(());
     };
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
@@ -68,8 +68,9 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
         Tunnel::Inspected(host, port) => {
             let received = tokio::time::timeout(CLIENT_TIMEOUT, connection.fill_buf()).await??;
             let is_plain_http = received.first().is_some_and(u8::is_ascii_alphabetic);
+            let is_http2 = received.starts_with(HTTP2_PREFACE);
             if is_plain_http {
-                Client::serve(proxy, connection, false, Some((host, port))).await.map(drop)
+                Client::new(proxy, false, Some((host, port)), is_http2).serve(connection).await.map(drop)
             } else {
                 serve_tls(proxy, connection, Some((host, port))).await
             }
@@ -116,7 +117,8 @@ pub(crate) async fn serve_tls(
         hello.into_stream(ca.server_config_for(&host).map_err(io::Error::other)?).await
     };
     let connection = tokio::time::timeout(CLIENT_TIMEOUT, handshake).await??;
-    Client::serve(proxy, connection, true, tunnel).await.map(drop)
+    let is_http2 = connection.get_ref().1.alpn_protocol() == Some(ALPN_HTTP2);
+    Client::new(proxy, true, tunnel, is_http2).serve(connection).await.map(drop)
 }
 
 /// The HTTP proxy of one run.
@@ -151,16 +153,26 @@ impl Proxy {
 }
 
 impl Client {
+    fn new(proxy: Arc<Proxy>, secure: bool, tunnel: Option<(Endpoint, u16)>, is_http2: bool) -> Self {
+        Self { proxy, secure, tunnel, pool: Pool::new(is_http2), next: Mutex::default() }
+    }
+
     async fn serve(
-        proxy: Arc<Proxy>,
+        self,
         connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        secure: bool,
-        tunnel: Option<(Endpoint, u16)>,
     ) -> io::Result<Option<(OnUpgrade, Tunnel)>> {
-        let client =
-            Arc::new(Self { proxy, secure, tunnel, upstream: tokio::sync::Mutex::default(), next: Mutex::default() });
+        let client = Arc::new(self);
         let shared = Arc::clone(&client);
         let service = hyper::service::service_fn(move |request| Arc::clone(&shared).answer(request));
+        if client.pool.is_http2 {
+            let mut server = hyper::server::conn::http2::Builder::new(RunExecutor(Arc::clone(&client.proxy.run)));
+            server
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_header_list_size(u32::try_from(BUFFER_BYTES).unwrap_or(u32::MAX))
+                .auto_date_header(false);
+            server.serve_connection(TokioIo::new(connection), service).await.map_err(io::Error::other)?;
+            return Ok(None);
+        }
         let mut server = hyper::server::conn::http1::Builder::new();
         server
             .timer(TokioTimer::new())
@@ -175,7 +187,7 @@ impl Client {
     /// Answers one request. Returning an error closes the client's connection without a response.
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> io::Result<Response<Body>> {
         if self.is_for_gateway(&request) {
-            return Ok(self.proxy.model.serve_model(request, &mut *self.upstream.lock().await).await);
+            return Ok(self.proxy.model.serve_model(request, &self.pool).await);
         }
         if !self.is_authenticated(&request) {
             let mut response = text_response(
@@ -185,13 +197,14 @@ impl Client {
             response.headers_mut().insert(PROXY_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"agsh\""));
             return Ok(response);
         }
-        let mut upstream = self.upstream.lock().await;
-        let was_reusable = upstream.as_ref().is_some_and(Upstream::is_open);
-        match self.forward(request, &mut upstream).await {
+        let is_grpc = grpc::is_call(request.headers());
+        match self.forward(request).await {
             // The server may have closed the kept-alive connection just as the request was sent. Close the client's
             // connection too, since only the client knows whether a retry is safe.
-            Err(Fault::Failed(message)) if was_reusable && upstream.is_none() => Err(io::Error::other(message)),
-            answered => Ok(answered.unwrap_or_else(|fault| fault_response(&fault))),
+            Err(Fault::Failed(message)) if !self.pool.is_http2 && self.pool.has_lost_connection() => {
+                Err(io::Error::other(message))
+            }
+            answered => Ok(answered.unwrap_or_else(|fault| fault_response(&fault, is_grpc))),
         }
     }
 
@@ -233,11 +246,7 @@ impl Client {
         Target::parse(&format!("{scheme}://{}{path}", authority.ok_or("the request names no host")?))
     }
 
-    async fn forward(
-        &self,
-        mut request: Request<Incoming>,
-        upstream: &mut Option<Upstream>,
-    ) -> Result<Response<Body>, Fault> {
+    async fn forward(&self, mut request: Request<Incoming>) -> Result<Response<Body>, Fault> {
         let proxy = &self.proxy;
         let target = match self.target(&request) {
             Ok(target) => target,
@@ -254,6 +263,15 @@ impl Client {
             *lock(&self.next) = Some((hyper::upgrade::on(&mut request), tunnel));
             return Ok(Response::new(Body::default()));
         }
+        let is_checked = is_proxied || secure;
+        let is_websocket = request.method() == Method::GET
+            && request.body().is_end_stream()
+            && websocket::is_upgrade(request.headers());
+        let mut upgrade = None;
+        if is_checked && is_websocket {
+            upgrade = Some(hyper::upgrade::on(&mut request));
+            *request.method_mut() = WEBSOCKET.parse().unwrap_or_default();
+        }
         let (parts, body) = request.into_parts();
         let body = body.map_err(Into::into).boxed();
         let outgoing = Outgoing {
@@ -263,18 +281,16 @@ impl Client {
             body,
             secret: SecretChoice::ByRule,
             via: Via::Proxy,
+            upgrade,
         };
-        if is_proxied || secure {
-            return proxy.client.exchange(outgoing, upstream).await;
+        if is_checked {
+            return proxy.client.exchange(outgoing, &self.pool).await;
         }
         // No HTTP rule covers this plain HTTP request. It may be for the run's own server, from a program that sends
         // everything to HTTP_PROXY.
-        let mut server = handshake(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
-        let mut response = server
-            .sender
-            .send_request(outgoing.into_request()?)
-            .await
-            .context("cannot get a response from the server")?;
+        let mut server = Connection::http1(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
+        let origin = outgoing.target.origin.clone();
+        let mut response = server.send(&origin, outgoing.into_request()?).await?;
         drop_hop_by_hop(response.headers_mut());
         // The closure owns the connection, which keeps it open for as long as the body exists.
         let convert_error = move |error: hyper::Error| {
@@ -295,10 +311,13 @@ fn text_response(status: StatusCode, message: &str) -> Response<Body> {
     response
 }
 
-fn fault_response(fault: &Fault) -> Response<Body> {
+fn fault_response(fault: &Fault, is_grpc: bool) -> Response<Body> {
     let status = fault.status();
     let message =
         if status == StatusCode::FORBIDDEN { fault.message().into() } else { format!("agsh: {}", fault.message()) };
+    if is_grpc {
+        return grpc::failure(status, &text::printable(&message));
+    }
     let mut response = text_response(status, &message);
     // Few clients show the body of a refused CONNECT, but most show its headers when asked to be verbose.
     let header = HeaderValue::try_from(message.chars().take(1024).flat_map(char::escape_default).collect::<String>());

@@ -1,6 +1,5 @@
 //! Forwards a server's reply, decompressing it and scrubbing secrets from it in constant memory.
 
-use std::io::Write as _;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,20 +12,26 @@ use agsh_base::error::Context as _;
 use agsh_base::sync::lock;
 use agsh_base::text;
 use bytes::Bytes;
-use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use futures_util::StreamExt as _;
 use http_body_util::{BodyExt, StreamBody};
 use hyper::Response;
 use hyper::body::{Body as _, Frame, Incoming};
-use hyper::header::{CONTENT_ENCODING, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING};
+use hyper::header::{HeaderMap, HeaderValue};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncWriteExt as _, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::io::InspectReader;
 
+use crate::connection::{BUFFER_BYTES, ConnectionGuard};
 use crate::context::RunContext;
-use crate::dial::ConnectionGuard;
+use crate::decode::Decoder;
+use crate::grpc::Messages;
 use crate::outgoing::Outgoing;
-use crate::request::{ABANDONED, Body, BodySender, Fault, Via};
+use crate::request::{ABANDONED, Body, BodySender, Fault, HALF_CLOSE_TIMEOUT, Via, unless_idle};
 use crate::scrub::{Found, Scrubber, Stream};
+use crate::websocket::{self, Piece};
 
 /// The response header that says how many secrets were masked. It is set if any were found before the headers are sent.
 const SCRUBBED: &str = "agsh-scrubbed";
@@ -137,7 +142,7 @@ impl RequestTracker {
             Ok(decoder) => decoder,
             Err(fault) => return Err(self.fail(fault).await),
         };
-        drop_hop_by_hop(&mut headers);
+        let messages = Messages::of_reply(&headers);
         // Build a new response, which drops the extension that holds the server's unscrubbed reason phrase.
         let mut response = Response::new(Body::default());
         *response.status_mut() = parts.status;
@@ -162,18 +167,21 @@ impl RequestTracker {
         let (sink, mut frames) = mpsc::channel(1);
         Arc::clone(&self.run).spawn(async move {
             let forwarded = tokio::select! {
-                forwarded = self.forward_body(body, decoder, &sink) => forwarded,
+                forwarded = self.forward_body(body, decoder, messages, &sink) => forwarded,
                 () = sink.closed() => return,
             };
             // Log before sending the last bytes. Once the client has them it may exit, and its run may end.
-            let last = match forwarded {
+            match forwarded {
                 Ok(last) => {
                     self.finish("").await;
-                    Ok(Frame::data(last))
+                    for frame in last {
+                        let _ = sink.send(Ok(frame)).await;
+                    }
                 }
-                Err(fault) => Err(self.fail(fault).await.message().into()),
-            };
-            let _ = sink.send(last).await;
+                Err(fault) => {
+                    let _ = sink.send(Err(self.fail(fault).await.message().into())).await;
+                }
+            }
             drop(connection);
         });
         let mut ahead = Vec::new();
@@ -201,6 +209,7 @@ impl RequestTracker {
     }
 
     fn scrub_headers(&self, mut headers: HeaderMap) -> Result<HeaderMap, Fault> {
+        drop_hop_by_hop(&mut headers);
         headers.remove(SCRUBBED);
         let Some(scrubber) = &self.scrubber else { return Ok(headers) };
         let mut clean = HeaderMap::new();
@@ -218,31 +227,109 @@ impl RequestTracker {
         Ok(clean)
     }
 
-    /// Decodes, scrubs and sends the body. The last bytes are returned instead of being sent.
+    /// Decodes, scrubs and sends the body. The last bytes and any trailers are returned instead of being sent.
     async fn forward_body(
         &mut self,
         mut body: Incoming,
         mut decoder: Decoder,
+        mut messages: Option<Messages>,
         sink: &BodySender,
-    ) -> Result<Bytes, Fault> {
+    ) -> Result<Vec<Frame<Bytes>>, Fault> {
         let idle = Duration::from_secs(self.run.settings()?.idle_seconds);
         let timed_out = |_| Fault::TimedOut(format!("the server said nothing more for {} s", idle.as_secs()));
         let mut stream = self.scrubber.clone().map(Stream::new);
         let mut last = Bytes::new();
+        let mut trailers = None;
         while let Some(frame) = tokio::time::timeout(idle, body.frame()).await.map_err(timed_out)? {
-            // Trailers are dropped.
-            let Ok(mut input) = frame.context("cannot read the reply")?.into_data() else { continue };
+            let mut input = match frame.context("cannot read the reply")?.into_data() {
+                Ok(input) => input,
+                Err(frame) => {
+                    trailers = Some(Frame::trailers(self.scrub_headers(frame.into_trailers().unwrap_or_default())?));
+                    continue;
+                }
+            };
             self.event.bytes_received += input.len() as u64;
             while !input.is_empty() {
                 let output = decoder.step(&mut input).context("cannot decompress the reply")?;
-                last = self.scrub(stream.as_mut(), output, false)?;
+                // Nothing is held back after a whole gRPC message, since the server may wait for the answer to it.
+                let ends_message = match &mut messages {
+                    Some(messages) if stream.is_some() && !output.is_empty() => messages.advance(&output)?,
+                    _ => false,
+                };
+                last = self.scrub(stream.as_mut(), output, ends_message)?;
                 if !last.is_empty() && (!input.is_empty() || !body.is_end_stream()) {
                     let _ = sink.send(Ok(Frame::data(std::mem::take(&mut last)))).await;
                 }
             }
         }
         let rest = self.scrub(stream.as_mut(), decoder.finish().context("cannot decompress the reply")?, true)?;
-        Ok([last, rest].concat().into())
+        Ok([Frame::data([last, rest].concat().into())].into_iter().chain(trailers).collect())
+    }
+
+    /// Passes on the server's agreement to a WebSocket, and relays the WebSocket in the background.
+    pub(crate) async fn relay_websocket(
+        mut self,
+        mut agreement: Response<Incoming>,
+        client: OnUpgrade,
+        connection: ConnectionGuard,
+    ) -> Result<Response<Body>, Fault> {
+        let server = hyper::upgrade::on(&mut agreement);
+        self.event.status = agreement.status().as_u16().into();
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = agreement.status();
+        *response.headers_mut() = match self.scrub_headers(agreement.into_parts().0.headers) {
+            Ok(headers) => headers,
+            Err(fault) => return Err(self.fail(fault).await),
+        };
+        websocket::set_upgrade_headers(response.headers_mut());
+        Arc::clone(&self.run).spawn(async move {
+            let received = AtomicU64::new(0);
+            let relayed = self.forward_messages(client, server, &received).await;
+            self.event.bytes_received = received.into_inner();
+            match relayed {
+                Ok(()) => self.finish("").await,
+                Err(fault) => drop(self.fail(fault).await),
+            }
+            drop(connection);
+        });
+        Ok(response)
+    }
+
+    async fn forward_messages(&self, client: OnUpgrade, server: OnUpgrade, received: &AtomicU64) -> Result<(), Fault> {
+        let (client, server) = tokio::try_join!(client, server).context("cannot start the WebSocket")?;
+        let (from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+        let (from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
+        let add = |total: &AtomicU64, bytes: &[u8]| {
+            total.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        };
+        let mut from_client = InspectReader::new(from_client, |bytes| add(&self.sent, bytes));
+        let from_server = InspectReader::new(from_server, |bytes| add(received, bytes));
+        let mut stream = self.scrubber.clone().map(Stream::new);
+        let scrub = |bytes, piece| match piece {
+            Piece::Part => self.scrub(stream.as_mut(), bytes, false),
+            Piece::End => self.scrub(stream.as_mut(), bytes, true),
+            Piece::Control => self.scrub(self.scrubber.clone().map(Stream::new).as_mut(), bytes, true),
+        };
+        let down = async {
+            websocket::copy_messages(BufReader::with_capacity(BUFFER_BYTES, from_server), &mut to_client, scrub)
+                .await?;
+            let _ = to_client.shutdown().await;
+            Ok(())
+        };
+        let up = async {
+            // Clients often close their socket without ending TLS, which is no failure of the request.
+            let _ = tokio::io::copy(&mut from_client, &mut to_server).await;
+            let _ = to_server.shutdown().await;
+            tokio::time::sleep(HALF_CLOSE_TIMEOUT).await;
+        };
+        let relayed = async {
+            tokio::select! {
+                down = down => down,
+                () = up => Ok(()),
+            }
+        };
+        let progress = || self.sent.load(Ordering::Relaxed) + received.load(Ordering::Relaxed);
+        unless_idle(self.run.settings()?.idle_seconds, progress, relayed).await
     }
 
     fn scrub(&self, stream: Option<&mut Stream>, bytes: Bytes, is_last: bool) -> Result<Bytes, Fault> {
@@ -250,72 +337,5 @@ impl RequestTracker {
         let (clean, found) = stream.push(&bytes, is_last);
         self.count(found)?;
         Ok(clean.into())
-    }
-}
-
-enum Decoder {
-    Identity,
-    Gzip(Box<MultiGzDecoder<Vec<u8>>>),
-    Deflate(Box<ZlibDecoder<Vec<u8>>>),
-}
-
-impl Decoder {
-    fn choose(headers: &mut HeaderMap, should_decode: bool) -> Result<Self, Fault> {
-        let codings = |name, plain: &str| -> Vec<String> {
-            let values = headers
-                .get_all(name)
-                .iter()
-                .map(|value| String::from_utf8_lossy(value.as_bytes()).to_ascii_lowercase());
-            let joined = values.collect::<Vec<_>>().join(",");
-            joined.split(',').map(str::trim).filter(|coding| !["", plain].contains(coding)).map(Into::into).collect()
-        };
-        let transfer = codings(TRANSFER_ENCODING, "chunked");
-        let content = codings(CONTENT_ENCODING, "identity");
-        if headers.contains_key(TRANSFER_ENCODING) {
-            headers.remove(CONTENT_LENGTH);
-        }
-        let decoder = match content.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            _ if !transfer.is_empty() => None,
-            _ if content.is_empty() || !should_decode => return Ok(Self::Identity),
-            ["gzip" | "x-gzip"] => Some(Self::Gzip(Box::new(MultiGzDecoder::new(Vec::new())))),
-            ["deflate"] => Some(Self::Deflate(Box::new(ZlibDecoder::new(Vec::new())))),
-            _ => None,
-        };
-        headers.remove(CONTENT_ENCODING);
-        headers.remove(CONTENT_LENGTH);
-        decoder.ok_or_else(|| {
-            Fault::Failed("the reply is in an encoding that was not asked for, and that agsh cannot look into".into())
-        })
-    }
-
-    /// Decodes a prefix of `input` and advances past it. One call returns at most one buffer of output, however high
-    /// the compression ratio.
-    fn step(&mut self, input: &mut Bytes) -> std::io::Result<Bytes> {
-        let (taken, output) = match self {
-            Self::Identity => return Ok(std::mem::take(input)),
-            Self::Gzip(decoder) => {
-                let taken = decoder.write(input)?;
-                decoder.flush()?;
-                (taken, decoder.get_mut())
-            }
-            Self::Deflate(decoder) => {
-                let taken = decoder.write(input)?;
-                decoder.flush()?;
-                (taken, decoder.get_mut())
-            }
-        };
-        if taken == 0 && output.is_empty() {
-            return Err(std::io::Error::other("it goes on past its end"));
-        }
-        *input = input.slice(taken..);
-        Ok(std::mem::take(output).into())
-    }
-
-    fn finish(self) -> std::io::Result<Bytes> {
-        match self {
-            Self::Identity => Ok(Bytes::new()),
-            Self::Gzip(decoder) => decoder.finish().map(Into::into),
-            Self::Deflate(decoder) => decoder.finish().map(Into::into),
-        }
     }
 }

@@ -13,6 +13,9 @@ use tokio::sync::mpsc;
 /// How long a client may take to send its request, and how long an idle client connection stays open.
 pub(crate) const CLIENT_TIMEOUT: Duration = Duration::from_mins(2);
 
+/// How long a tunnel or a WebSocket stays open after the client has closed its side.
+pub(crate) const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// The error that is logged for a lookup or request that was cancelled before it finished.
 pub(super) const ABANDONED: &str = "it was abandoned";
 
@@ -64,6 +67,23 @@ impl Fault {
             | Self::Unknown(text)
             | Self::TimedOut(text)
             | Self::Failed(text) => text,
+        }
+    }
+}
+
+/// Awaits `work`, but fails once `progress` has stayed the same for `idle_seconds`.
+pub(crate) async fn unless_idle<T>(
+    idle_seconds: u64,
+    progress: impl Fn() -> u64,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let mut work = std::pin::pin!(work);
+    loop {
+        let before = progress();
+        match tokio::time::timeout(Duration::from_secs(idle_seconds), &mut work).await {
+            Ok(result) => return result,
+            Err(_) if progress() > before => {}
+            Err(_) => return Err(Fault::TimedOut(format!("the server said nothing for {idle_seconds} s"))),
         }
     }
 }

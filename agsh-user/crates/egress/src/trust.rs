@@ -91,7 +91,6 @@ fn load(settings: &EgressSettings) -> Result<Trust> {
         .context("cannot set up TLS")?
         .with_root_certificates(roots)
         .with_no_client_auth();
-    client.alpn_protocols = vec![b"http/1.1".into()];
     // Session resumption would let a server link one user's requests to another's.
     client.resumption = rustls::client::Resumption::disabled();
     Ok(Trust { client: Arc::new(client), pem })

@@ -275,7 +275,12 @@ impl Verb for KillProcess {
     }
 }
 
-pub(crate) fn program(context: &Context, argv: Vec<String>, cwd: &str, env: BTreeMap<String, String>) -> Result<Program, Failure> {
+pub(crate) fn program(
+    context: &Context,
+    argv: Vec<String>,
+    cwd: &str,
+    env: BTreeMap<String, String>,
+) -> Result<Program, Failure> {
     if argv.is_empty() {
         return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
     }

@@ -47,7 +47,7 @@ fn by_name(limits: &Limits) -> BTreeMap<String, u64> {
 
 impl Verb for GetCapabilities {
     const NAME: &str = "get_capabilities";
-    const DESCRIPTION: &str = 
+    const DESCRIPTION: &str =
         "List what this run may read, write, execute and connect to, and its limits. `all` adds the system's files.";
     const EFFECT: Effect = Effect::Reads;
     const ALLOWED_AT_LIMIT: bool = true;

@@ -162,7 +162,10 @@ impl Children {
         let spawn = Spawn {
             program: &c_string(program.as_os_str())?,
             argv: &command.argv.iter().map(|word| c_string(word)).collect::<Result<Vec<_>, _>>()?,
-            env: &self.environment.for_exec(command.env).map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
+            env: &self
+                .environment
+                .for_exec(command.env)
+                .map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
             stdio: command.stdio,
             cwd: &c_string(command.cwd.as_os_str())?,
             place: command.place,

@@ -91,7 +91,9 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
         Job::Find(scope) => send_result(broker, search::find(worker, limiter, &scope)),
         Job::Search(request) => send_result(broker, search::search(worker, limiter, &request)),
         Job::SetEnv { name, value } => send_result(broker, worker.children.environment.set(&name, value)),
-        Job::Start(program) | Job::StartWithEnv(program) => wire::send(broker, &Reply::Done(background.start(worker, &program))),
+        Job::Start(program) | Job::StartWithEnv(program) => {
+            wire::send(broker, &Reply::Done(background.start(worker, &program)))
+        }
         Job::Follow(request) => send_result(broker, background.follow(limiter, &request)),
         Job::List => send_result(broker, Ok(background.list())),
         Job::Feed { job_id, input, close, wait_millis } => {
@@ -100,7 +102,9 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
         Job::Kill { job_id, grace_millis } => {
             send_result(broker, background.kill(&job_id, Duration::from_millis(grace_millis)))
         }
-        Job::Exec(job) | Job::ExecWithEnv(job) => wire::send(broker, &Reply::Done(exec::run(worker, background, limiter, &job))),
+        Job::Exec(job) | Job::ExecWithEnv(job) => {
+            wire::send(broker, &Reply::Done(exec::run(worker, background, limiter, &job)))
+        }
         Job::Socket(job) => worker.sockets.run_job(broker, job),
         Job::MeasureMemory => send_result(broker, Ok(worker.children.memory())),
     }

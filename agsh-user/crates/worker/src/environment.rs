@@ -22,7 +22,10 @@ impl Environment {
 
     /// Returns the `PATH` of a program that has the variables `own` on top of these.
     pub(crate) fn path(&self, own: &BTreeMap<String, String>) -> OsString {
-        own.get("PATH").map(OsString::from).or_else(|| lock(&self.0).get(OsStr::new("PATH")).cloned()).unwrap_or_default()
+        own.get("PATH")
+            .map(OsString::from)
+            .or_else(|| lock(&self.0).get(OsStr::new("PATH")).cloned())
+            .unwrap_or_default()
     }
 
     /// Returns the environment of a program that has the variables `own` on top of these.

@@ -95,8 +95,13 @@ impl ProcessTree {
         let error_pipe = if merge_stderr { &their_stdout } else { &their_stderr };
         let theirs = [their_stdin.as_fd(), their_stdout.as_fd(), error_pipe.as_fd()];
         let cwd = text::to_path(&program.cwd);
-        let command =
-            Command { argv: &argv, cwd: &cwd, env: &program.env, stdio: theirs, place: Place::UnderSubreaper(their_socket.as_fd()) };
+        let command = Command {
+            argv: &argv,
+            cwd: &cwd,
+            env: &program.env,
+            stdio: theirs,
+            place: Place::UnderSubreaper(their_socket.as_fd()),
+        };
         let subreaper = worker.children.start(&command).map_err(|failure| {
             let mut refused = None;
             if let Some((pid, program)) = failure.refused {

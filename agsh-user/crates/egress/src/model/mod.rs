@@ -20,8 +20,8 @@ use subtle::ConstantTimeEq as _;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use crate::connection::Pool;
 use crate::context::RunContext;
-use crate::dial::Upstream;
 use crate::exchange::HttpClient;
 use crate::model::meter::Meter;
 use crate::model::problem::{Problem, json_reply};
@@ -49,13 +49,9 @@ impl ModelGateway {
     }
 
     /// Answers a request that is addressed to the gateway itself.
-    pub(super) async fn serve_model(
-        &self,
-        request: Request<Incoming>,
-        kept_alive: &mut Option<Upstream>,
-    ) -> Response<Body> {
+    pub(super) async fn serve_model(&self, request: Request<Incoming>, pool: &Pool) -> Response<Body> {
         let mut response = self
-            .try_model(request, kept_alive)
+            .try_model(request, pool)
             .await
             .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
         if !response.status().is_success() {
@@ -65,11 +61,7 @@ impl ModelGateway {
         response
     }
 
-    async fn try_model(
-        &self,
-        request: Request<Incoming>,
-        kept_alive: &mut Option<Upstream>,
-    ) -> Result<Response<Body>, Problem> {
+    async fn try_model(&self, request: Request<Incoming>, pool: &Pool) -> Result<Response<Body>, Problem> {
         self.check_key(request.headers())?;
         let evaluator = self.run.evaluator()?;
         let model =
@@ -88,7 +80,7 @@ impl ModelGateway {
         let answered = async {
             let model_request = ModelRequest::read(request).await?;
             meter.charge_request(&model_request)?;
-            Ok((self.send_with_fallback(model, &model_request, &mut meter, kept_alive).await?, model_request))
+            Ok((self.send_with_fallback(model, &model_request, &mut meter, pool).await?, model_request))
         };
         match answered.await {
             Ok((response, model_request)) => meter.relay(response, model_request.wants_usage).await,
@@ -117,18 +109,18 @@ impl ModelGateway {
         model: &Model,
         model_request: &ModelRequest,
         meter: &mut Meter,
-        kept_alive: &mut Option<Upstream>,
+        pool: &Pool,
     ) -> Result<Response<Body>, Fault> {
         let Some(fallback) = &model.fallback else {
-            return self.send_with_retries(&model.main, model_request, meter, kept_alive).await.answer;
+            return self.send_with_retries(&model.main, model_request, meter, pool).await.answer;
         };
         if lock(&self.fallback_until).is_none_or(|until| until <= Instant::now()) {
-            let last = self.send_with_retries(&model.main, model_request, meter, kept_alive).await;
+            let last = self.send_with_retries(&model.main, model_request, meter, pool).await;
             let Some(cooldown) = last.cooldown else { return last.answer };
             *lock(&self.fallback_until) = Some(Instant::now() + cooldown);
         }
         meter.fall_back(fallback);
-        self.send_with_retries(fallback, model_request, meter, kept_alive).await.answer
+        self.send_with_retries(fallback, model_request, meter, pool).await.answer
     }
 
     async fn send_with_retries(
@@ -136,12 +128,12 @@ impl ModelGateway {
         server: &Server,
         model_request: &ModelRequest,
         meter: &mut Meter,
-        kept_alive: &mut Option<Upstream>,
+        pool: &Pool,
     ) -> retry::FinalAnswer {
         let mut attempts = retry::Attempts::default();
         loop {
             meter.begin_attempt();
-            let answer = self.send(server, model_request, meter.max_output_tokens(), kept_alive).await;
+            let answer = self.send(server, model_request, meter.max_output_tokens(), pool).await;
             // After a timeout the server may still have done the work, so that attempt stays charged.
             if !matches!(answer, Err(Fault::TimedOut(_))) {
                 meter.refund_attempt();
@@ -159,7 +151,7 @@ impl ModelGateway {
         server: &Server,
         model_request: &ModelRequest,
         max_output_tokens: Option<u64>,
-        kept_alive: &mut Option<Upstream>,
+        pool: &Pool,
     ) -> Result<Response<Body>, Fault> {
         let body = model_request.body_for(&server.name, max_output_tokens);
         let outgoing = Outgoing {
@@ -173,8 +165,9 @@ impl ModelGateway {
             body: Full::new(Bytes::from(body)).map_err(Into::into).boxed(),
             secret: SecretChoice::OfModel(Box::new(server.rule.clone())),
             via: Via::Model,
+            upgrade: None,
         };
-        self.client.exchange(outgoing, kept_alive).await
+        self.client.exchange(outgoing, pool).await
     }
 }
 

@@ -10,7 +10,7 @@ use agsh_policy::{HttpRule, SealedManifest};
 
 /// Variables that name a CA bundle. OpenSSL, Go and most other programs read the first. The rest are for programs that
 /// ship their own bundle.
-const TRUST_VARIABLES: [&str; 10] = [
+const TRUST_VARIABLES: [&str; 11] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
@@ -21,6 +21,7 @@ const TRUST_VARIABLES: [&str; 10] = [
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
     "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 ];
 
 pub(crate) fn variables(

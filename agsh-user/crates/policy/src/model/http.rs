@@ -25,6 +25,9 @@ const SECRET_ORIGIN_VARIABLE: &str = "${origin}";
 /// itself, and is copied for each repository.
 pub(crate) const REPOSITORY: &str = "${repository}";
 const ANY_METHOD: &str = "*";
+/// The method under which a WebSocket is checked and logged. It opens with a `GET`, but lets the run send anything, so a
+/// rule for reading must not allow it.
+pub const WEBSOCKET: &str = "WEBSOCKET";
 /// Methods that are never sent, even for [`ANY_METHOD`]. `TRACE` would echo a secret, and `CONNECT` could reach any
 /// host.
 const UNSAFE_METHODS: [&str; 2] = ["TRACE", "CONNECT"];

@@ -6,7 +6,7 @@ use toml::de::DeTable;
 
 use crate::error::{Error, suggest};
 use crate::model::egress::{EgressSettings, MAX_ADMIT_SECONDS};
-use crate::model::http::{HttpRule, HttpRuleSpec, MAX_HTTP_RULES, check_secret_name, parse_method};
+use crate::model::http::{HttpRule, HttpRuleSpec, MAX_HTTP_RULES, WEBSOCKET, check_secret_name, parse_method};
 use crate::model::limits::parse_duration;
 use crate::model::model_servers::{Model, Server};
 use crate::model::pattern::MAX_RULE_BYTES;
@@ -40,8 +40,16 @@ impl Source {
         let table =
             item.get_ref().as_table().ok_or_else(|| self.type_error("net.http", item, "{ url = \"https://...\" }"))?;
         self.check_keys("net.http", table, HTTP_KEYS)?;
-        let (written, url) = self.destination(item, table)?;
+        let (mut written, url) = self.destination(item, table)?;
+        let is_websocket = written.url.starts_with("wss://") || written.url.starts_with("ws://");
+        if is_websocket {
+            written.url.replace_range(.."ws".len(), "http");
+        }
         let methods = match table.get("methods") {
+            None if is_websocket => vec![WEBSOCKET.into()],
+            Some(value) if is_websocket => {
+                return Err(self.error(value.span(), "a WebSocket has no methods; remove them, or write https://"));
+            }
             None => vec!["GET".into()],
             Some(value) => {
                 let methods = self.names("methods", value, |method| parse_method(method, true).map(|_| ()))?;
