@@ -4,7 +4,7 @@ use agsh_base::text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::model_allowlist::{is_allowed_in_call, is_allowed_in_message};
+use crate::model_allowlist::openai::{is_allowed_in_call, is_allowed_in_message};
 
 /// The most tool calls in one reply of the model.
 pub const MAX_CALLS: usize = 128;

@@ -48,6 +48,10 @@ pub struct Fields {
 impl Fields {
     pub const NONE: Self = Self { scalars: "", data: "", shaped: &[], needs: "", base: None };
 
+    pub const fn scalars(scalars: &'static str) -> Self {
+        Self { scalars, ..Self::NONE }
+    }
+
     fn shape_of(&self, name: &str) -> Option<&Shape> {
         let is_in = |names: &str| names.split_whitespace().any(|known| known == name);
         if let Some((_, shape)) = self.shaped.iter().find(|(known, _)| *known == name) {
@@ -66,13 +70,14 @@ impl Fields {
         let (Some(shape), Ok(value)) = (self.shape_of(name), serde_json::value::to_raw_value(value)) else {
             return false;
         };
-        shape.check(&value).is_ok()
+        shape.check(&value, Members::Lowercase).is_ok()
     }
 
-    pub fn check(&self, object: &BTreeMap<String, &RawValue>) -> Result<(), Mismatch> {
+    /// Checks an object that `members` has read. The objects inside it are read in the same way.
+    pub fn check(&self, object: &BTreeMap<String, &RawValue>, members: Members) -> Result<(), Mismatch> {
         for (name, value) in object {
             match self.shape_of(name) {
-                Some(shape) => shape.check(value),
+                Some(shape) => shape.check(value, members),
                 None if is_unset(value) => Ok(()),
                 None => Err(Mismatch::new(Cause::Field)),
             }
@@ -123,32 +128,33 @@ fn is_unset(value: &RawValue) -> bool {
 }
 
 fn quotable(name: &str) -> &str {
-    let is_plain = name.len() <= MAX_QUOTED_BYTES && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+    let is_plain = name.len() <= MAX_QUOTED_BYTES
+        && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_');
     if is_plain { name } else { "?" }
 }
 
 impl Shape {
-    fn check(&self, value: &RawValue) -> Result<(), Mismatch> {
+    fn check(&self, value: &RawValue, members: Members) -> Result<(), Mismatch> {
         let malformed = |_| Mismatch::new(Cause::Form);
         let text = || serde_json::from_str::<String>(value.get()).map_err(malformed);
         let require = |holds: bool, cause| if holds { Ok(()) } else { Err(Mismatch::new(cause)) };
         match self {
             _ if value.get() == "null" => Ok(()),
             Self::Data => Ok(()),
-            Self::Tokens if value.get().starts_with('[') => Self::List(&Self::Scalar).check(value),
+            Self::Tokens if value.get().starts_with('[') => Self::List(&Self::Scalar).check(value, members),
             Self::Scalar | Self::Tokens => require(!value.get().starts_with(['{', '[']), Cause::Form),
             Self::DataUrl => require(text()?.starts_with("data:"), Cause::Link),
             Self::Inline => require(text().map(|text| text.starts_with("data:") || !text.contains(':'))?, Cause::Link),
-            Self::StringOr(string, _) if value.get().starts_with('"') => string.check(value),
-            Self::StringOr(_, other) => other.check(value),
-            Self::List(shape) => value.deserialize_seq(Items(shape)).map_err(malformed)?,
-            Self::Object(fields) => fields.check(&value.deserialize_map(Members).map_err(malformed)?),
+            Self::StringOr(string, _) if value.get().starts_with('"') => string.check(value, members),
+            Self::StringOr(_, other) => other.check(value, members),
+            Self::List(shape) => value.deserialize_seq(Items(shape, members)).map_err(malformed)?,
+            Self::Object(fields) => fields.check(&value.deserialize_map(members).map_err(malformed)?, members),
             Self::Typed(kinds) => {
-                let mut object = value.deserialize_map(Members).map_err(malformed)?;
+                let mut object = value.deserialize_map(members).map_err(malformed)?;
                 let kind = object.remove("type").map(|kind| serde_json::from_str::<Option<String>>(kind.get()));
                 let kind = kind.transpose().map_err(malformed)?.flatten().unwrap_or_default();
                 match kinds.iter().find(|(known, _)| *known == kind) {
-                    Some((_, fields)) => fields.check(&object),
+                    Some((_, fields)) => fields.check(&object, members),
                     None => Err(Mismatch::new(Cause::Type(quotable(&kind).into()))),
                 }
             }
@@ -156,7 +162,7 @@ impl Shape {
     }
 }
 
-struct Items(&'static Shape);
+struct Items(&'static Shape, Members);
 
 impl<'de> Visitor<'de> for Items {
     type Value = Result<(), Mismatch>;
@@ -171,7 +177,7 @@ impl<'de> Visitor<'de> for Items {
         // `serde_json` fails unless the list is read to its end, so keep reading after a mismatch.
         while let Some(item) = items.next_element::<&RawValue>()? {
             if checked.is_ok() {
-                checked = self.0.check(item).map_err(|mismatch| mismatch.within(&format!("[{index}]")));
+                checked = self.0.check(item, self.1).map_err(|mismatch| mismatch.within(&format!("[{index}]")));
             }
             index += 1;
         }
@@ -180,7 +186,24 @@ impl<'de> Visitor<'de> for Items {
 }
 
 /// Deserializes an object's fields, and refuses names that servers could interpret differently.
-pub struct Members;
+#[derive(Clone, Copy)]
+pub enum Members {
+    /// Refuses a name that has a capital.
+    Lowercase,
+    /// Converts camel case to snake case, for a protocol that takes both.
+    EitherCase,
+}
+
+fn to_snake_case(name: &str) -> String {
+    let mut converted = String::new();
+    for letter in name.chars() {
+        if letter.is_ascii_uppercase() {
+            converted.push('_');
+        }
+        converted.push(letter.to_ascii_lowercase());
+    }
+    converted
+}
 
 impl<'de> Visitor<'de> for Members {
     type Value = BTreeMap<String, &'de RawValue>;
@@ -192,6 +215,10 @@ impl<'de> Visitor<'de> for Members {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut fields = BTreeMap::new();
         while let Some((name, value)) = map.next_entry::<String, _>()? {
+            let name = match self {
+                Self::Lowercase => name,
+                Self::EitherCase => to_snake_case(&name),
+            };
             // Some servers match names case-insensitively, and servers differ in which of two duplicate names wins.
             let is_odd = name.contains(|c: char| !c.is_ascii() || c.is_ascii_uppercase());
             if fields.len() == MAX_FIELDS || is_odd || fields.insert(name, value).is_some() {

@@ -17,4 +17,5 @@ pub mod rules;
 pub mod secret;
 pub mod sse;
 pub mod tls;
+pub mod token;
 pub mod verb_spec;

@@ -7,6 +7,9 @@ pub const HOME_VARIABLE: &str = "AGSH_HOME";
 /// The environment variable in which every program of a run gets the run's id.
 pub const RUN_VARIABLE: &str = "AGSH_RUN_ID";
 
+/// Where a user's configuration is in their home directory, unless `XDG_CONFIG_HOME` moves it.
+pub const USER_CONFIG: &str = ".config/agsh";
+
 /// The directories of one installation.
 #[derive(Clone, Debug)]
 pub struct Home {
@@ -18,6 +21,8 @@ pub struct Home {
     pub state: PathBuf,
     /// The directory of the sockets, with a subdirectory for each live run.
     pub runtime: PathBuf,
+    /// The directory of the user's own roles and secret commands. It is set only where agsh acts as that user.
+    pub user_config: Option<PathBuf>,
 }
 
 impl Home {
@@ -29,13 +34,20 @@ impl Home {
                 config: "/etc/agsh".into(),
                 state: "/var/lib/agsh".into(),
                 runtime: "/run/agsh".into(),
+                user_config: None,
             },
         }
     }
 
     pub fn at(dir: &Path) -> Self {
         let dir = dir.canonicalize().or_else(|_| std::path::absolute(dir)).unwrap_or_else(|_| dir.into());
-        Self { config: dir.join("etc"), state: dir.join("state"), runtime: dir.join("run"), moved_to: Some(dir) }
+        Self {
+            config: dir.join("etc"),
+            state: dir.join("state"),
+            runtime: dir.join("run"),
+            moved_to: Some(dir),
+            user_config: None,
+        }
     }
 
     pub fn settings(&self) -> PathBuf {

@@ -20,6 +20,7 @@ mod identities;
 mod idle;
 mod ingest;
 mod lifecycle;
+mod loans;
 mod log_entry;
 mod log_readers;
 mod log_scan;

@@ -10,7 +10,7 @@ use agsh_api::proto::event::Kind;
 use agsh_audit::Log;
 use agsh_base::error::{Context as _, Error};
 use agsh_base::text;
-use agsh_egress::{Budget, EgressBackend, Fault, RunEgress};
+use agsh_egress::{Budget, EgressBackend, Fault, Loans, RunEgress};
 use agsh_ipc::batch::{AllowAddresses, FromBroker};
 use agsh_ipc::run::RunRecord;
 use agsh_jobs::details::SocketJob;
@@ -34,7 +34,11 @@ struct EgressOwner {
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
     let worker_socket = record.id.worker_socket(&broker.home);
     let owner = EgressOwner { run, log: broker.log.clone(), enforcer: Arc::clone(&broker.enforcer), worker_socket };
-    Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, Box::new(owner)))
+    let loans = match broker.runs.parent_of(record) {
+        Some(parent) => Arc::clone(parent.context.services.run_egress.loans()),
+        None => Loans::new(!*broker.runs_restored.borrow()),
+    };
+    Arc::new(RunEgress::open(Arc::clone(&broker.egress), record, loans, Box::new(owner)))
 }
 
 /// Gets the gateway's sockets from the worker, and serves them. The worker answers once the run has started.

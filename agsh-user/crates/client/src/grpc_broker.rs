@@ -5,12 +5,12 @@ use agsh_api::proto::identities_client::IdentitiesClient;
 use agsh_base::home::Home;
 use agsh_ipc::ending::Ending;
 use agsh_ipc::run::{Agent, RunId};
-use agsh_launch::BrokerClient;
+use agsh_launch::{BrokerClient, Companion};
 use agsh_manifest::agent::{self, Tier};
 use agsh_policy::{Limits, SealedManifest};
 use anyhow::{Context as _, bail};
 
-use crate::{connection, footer};
+use crate::{connection, footer, lender};
 
 pub(crate) struct GrpcBroker;
 
@@ -30,6 +30,10 @@ impl BrokerClient for GrpcBroker {
             Tier::parse(&identity.tier).with_context(|| format!("`{name}` is a person, and a run is an agent"))?;
         agent::cap(sealed, tier, identity.autonomy);
         Ok(Agent { uid: identity.uid, name: identity.name })
+    }
+
+    fn lend_secrets(&self, home: &Home, run: RunId, sealed: &SealedManifest) -> anyhow::Result<Option<Companion>> {
+        lender::service::start(home, run, sealed)
     }
 
     fn show_footer(&self, home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {

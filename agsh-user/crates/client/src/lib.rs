@@ -8,6 +8,7 @@ pub mod connection;
 mod fingerprint;
 mod footer;
 mod grpc_broker;
+mod lender;
 mod owner;
 
 pub use crate::cli::main;

@@ -12,16 +12,17 @@ use agsh_base::error::{Context as _, Error};
 use agsh_base::sync::lock;
 use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
-use agsh_policy::{Decision, EgressSettings, Evaluator, Host};
+use agsh_policy::{Decision, EgressSettings, Evaluator, Host, HttpRule};
 use agsh_sys::clock;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 use crate::budget::Budget;
+use crate::loans::Loans;
 use crate::request::{Fault, Via};
-use crate::secrets::Vault;
 use crate::shared::Egress;
+use crate::vault::Vault;
 
 /// The most lookups and requests that a run may make per second. This bounds how fast a run can fill the log's disk.
 const MAX_RATE: u64 = 2000;
@@ -60,6 +61,7 @@ pub trait EgressBackend: Send + Sync {
 pub(crate) struct RunContext {
     pub(super) egress: Arc<Egress>,
     pub(super) backend: Box<dyn EgressBackend>,
+    pub(super) loans: Arc<Loans>,
     pub(super) id: RunId,
     pub(super) uid: u32,
     pub(super) tier: Tier,
@@ -79,10 +81,16 @@ pub(crate) struct RunContext {
 }
 
 impl RunContext {
-    pub(crate) fn new(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn EgressBackend>) -> Self {
+    pub(crate) fn new(
+        egress: Arc<Egress>,
+        record: &RunRecord,
+        loans: Arc<Loans>,
+        backend: Box<dyn EgressBackend>,
+    ) -> Self {
         Self {
             egress,
             backend,
+            loans,
             id: record.id,
             uid: record.uid,
             tier: record.tier,
@@ -128,9 +136,19 @@ impl RunContext {
         self.settings.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
-    /// Returns the current secrets of the run's user.
+    /// Returns the current secrets of the run's user, and those that are lent to the run.
     pub(crate) fn vault(&self) -> Result<Arc<Vault>, Error> {
-        self.egress.secrets.of(self.uid)
+        Ok(self.loans.add_to(self.egress.secrets.of(self.uid)?))
+    }
+
+    /// Just after a restart of the broker, gives the run's caller a moment to lend again a secret that is missing.
+    pub(crate) async fn wait_for_loans(&self) {
+        if self.loans.may_be_lent_again()
+            && let (Ok(evaluator), Ok(vault)) = (self.evaluator(), self.vault())
+            && evaluator.sealed().requests().filter_map(HttpRule::secret).any(|name| vault.get(name).is_none())
+        {
+            self.loans.wait_until_lent_again().await;
+        }
     }
 
     /// Logs an event in a task of its own, so the write completes even if the returned future is dropped.

@@ -47,6 +47,7 @@ pub(super) enum Route {
 }
 
 /// Opens connections to servers for one run.
+#[derive(Clone)]
 pub(crate) struct Connector {
     pub run: Arc<RunContext>,
     pub resolver: Arc<Resolver>,

@@ -61,6 +61,7 @@ impl GatewayServer {
     }
 
     async fn accept(self: Arc<Self>, listener: TcpListener) {
+        self.run.wait_for_loans().await;
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = Arc::clone(&slots).acquire_owned().await {
             match listener.accept().await {
@@ -105,6 +106,7 @@ impl GatewayServer {
     }
 
     async fn receive(self: Arc<Self>, socket: Arc<UdpSocket>) {
+        self.run.wait_for_loans().await;
         let slots = Arc::new(Semaphore::new(MAX_QUESTIONS));
         while let Ok(permit) = Arc::clone(&slots).acquire_owned().await {
             let mut query = Vec::with_capacity(MAX_QUERY_BYTES);

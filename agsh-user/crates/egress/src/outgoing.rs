@@ -10,7 +10,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request};
 
 use crate::request::{Body, Fault, Via};
-use crate::secrets::Vault;
+use crate::vault::Vault;
 use crate::websocket;
 
 /// Headers that can make a server act on a different method, path or host than the one that was checked.

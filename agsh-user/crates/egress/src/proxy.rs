@@ -13,6 +13,8 @@ use agsh_policy::{Endpoint, Origin, Target};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt as _, TryFutureExt as _};
 use http_body_util::{BodyExt as _, Full};
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{
@@ -33,6 +35,7 @@ use crate::exchange::HttpClient;
 use crate::model::ModelGateway;
 use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, CLIENT_TIMEOUT, Fault, HALF_CLOSE_TIMEOUT, Via};
+use crate::request_log::{log_request, refuse_malformed};
 use crate::resolver::Resolver;
 use crate::{grpc, websocket};
 
@@ -108,10 +111,12 @@ pub(crate) async fn serve_tls(
         let named = hello.client_hello().server_name().and_then(|name| Endpoint::parse(name).ok());
         let host = tunnel.as_ref().map(|(host, _)| host.clone()).or(named).filter(|host| proxy.is_proxied(host, None));
         let Some((ca, host)) = proxy.ca.as_ref().zip(host) else {
-            proxy
-                .client
-                .refuse_malformed(&Method::CONNECT, "the TLS handshake named no host of the run's HTTP rules".into())
-                .await;
+            refuse_malformed(
+                &proxy.run,
+                &Method::CONNECT,
+                "the TLS handshake named no host of the run's HTTP rules".into(),
+            )
+            .await;
             return Err(io::ErrorKind::PermissionDenied.into());
         };
         hello.into_stream(ca.server_config_for(&host).map_err(io::Error::other)?).await
@@ -147,7 +152,7 @@ impl Proxy {
             self.run.backend.connect(self.resolver.locate_for(TCP, host, *port, Via::Proxy).await?).await
         }
         .await;
-        self.client.log_request(method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
+        log_request(&self.run, method, target, Via::Proxy, connected.as_ref().map(|_| None)).await?;
         connected
     }
 }
@@ -162,17 +167,11 @@ impl Client {
         connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     ) -> io::Result<Option<(OnUpgrade, Tunnel)>> {
         let client = Arc::new(self);
+        if client.pool.is_http2 {
+            return client.serve_http2(connection).await.map(|()| None);
+        }
         let shared = Arc::clone(&client);
         let service = hyper::service::service_fn(move |request| Arc::clone(&shared).answer(request));
-        if client.pool.is_http2 {
-            let mut server = hyper::server::conn::http2::Builder::new(RunExecutor(Arc::clone(&client.proxy.run)));
-            server
-                .max_concurrent_streams(MAX_STREAMS)
-                .max_header_list_size(u32::try_from(BUFFER_BYTES).unwrap_or(u32::MAX))
-                .auto_date_header(false);
-            server.serve_connection(TokioIo::new(connection), service).await.map_err(io::Error::other)?;
-            return Ok(None);
-        }
         let mut server = hyper::server::conn::http1::Builder::new();
         server
             .timer(TokioTimer::new())
@@ -182,6 +181,20 @@ impl Client {
             .auto_date_header(false);
         server.serve_connection(TokioIo::new(connection), service).with_upgrades().await.map_err(io::Error::other)?;
         Ok(lock(&client.next).take())
+    }
+
+    /// The future is boxed because rustc cannot prove it `Send` inside an `async fn` that is later spawned.
+    fn serve_http2(
+        self: Arc<Self>,
+        connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> BoxFuture<'static, io::Result<()>> {
+        let mut server = hyper::server::conn::http2::Builder::new(RunExecutor(Arc::clone(&self.proxy.run)));
+        server
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(u32::try_from(BUFFER_BYTES).unwrap_or(u32::MAX))
+            .auto_date_header(false);
+        let service = hyper::service::service_fn(move |request| Arc::clone(&self).answer(request).boxed());
+        server.serve_connection(TokioIo::new(connection), service).map_err(io::Error::other).boxed()
     }
 
     /// Answers one request. Returning an error closes the client's connection without a response.
@@ -250,7 +263,7 @@ impl Client {
         let proxy = &self.proxy;
         let target = match self.target(&request) {
             Ok(target) => target,
-            Err(problem) => return Err(proxy.client.refuse_malformed(request.method(), problem).await),
+            Err(problem) => return Err(refuse_malformed(&proxy.run, request.method(), problem).await),
         };
         let Origin { host, port, secure } = target.origin.clone();
         let is_proxied = proxy.is_proxied(&host, Some(port));

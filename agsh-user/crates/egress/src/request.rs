@@ -5,7 +5,10 @@ use std::time::Duration;
 use agsh_base::error::Error;
 use agsh_policy::Decision;
 use bytes::Bytes;
+use futures_util::FutureExt as _;
+use futures_util::future::BoxFuture;
 use http_body_util::combinators::BoxBody;
+use http_body_util::{BodyExt as _, Limited};
 use hyper::StatusCode;
 use hyper::body::Frame;
 use tokio::sync::mpsc;
@@ -71,6 +74,14 @@ impl Fault {
     }
 }
 
+/// Reads a client's body. Returns `None` if it is over `max_bytes`, breaks off, or takes longer than [`CLIENT_TIMEOUT`].
+///
+/// The future is boxed because rustc cannot prove it `Send` inside an `async fn` that is later spawned.
+pub(crate) fn read_whole(body: Body, max_bytes: usize) -> BoxFuture<'static, Option<Bytes>> {
+    let read = tokio::time::timeout(CLIENT_TIMEOUT, Limited::new(body, max_bytes).collect());
+    read.map(|read| Some(read.ok()?.ok()?.to_bytes())).boxed()
+}
+
 /// Awaits `work`, but fails once `progress` has stayed the same for `idle_seconds`.
 pub(crate) async fn unless_idle<T>(
     idle_seconds: u64,
@@ -95,6 +106,8 @@ pub(super) enum Via {
     Proxy,
     Verb,
     Model,
+    /// The broker's own request for a new OAuth token.
+    Refresh,
 }
 
 impl Via {
@@ -104,6 +117,7 @@ impl Via {
             Self::Proxy => "proxy",
             Self::Verb => "verb",
             Self::Model => "model",
+            Self::Refresh => "refresh",
         }
     }
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use agsh_api::proto::SupplyRequest;
 use agsh_base::error::Error;
 use agsh_ipc::run::RunRecord;
 use agsh_policy::Endpoint;
@@ -14,12 +15,14 @@ use crate::dial::Connector;
 use crate::exchange::HttpClient;
 use crate::fetch::{self, Fetch, Fetched};
 use crate::gateway::GatewayServer;
+use crate::loans::Loans;
 use crate::model::ModelGateway;
 use crate::proxy::Proxy;
+use crate::renewal;
 use crate::request::{Fault, Via};
 use crate::resolver::Resolver;
-use crate::secrets::Vault;
 use crate::shared::Egress;
+use crate::vault::Vault;
 
 /// One run's resolver, HTTP client and gateway. The verbs use the first two directly. The run's programs reach them
 /// through the gateway's sockets.
@@ -33,8 +36,8 @@ pub struct RunEgress {
 impl RunEgress {
     /// Sets up egress for a run, with blocking disk I/O. If the run has HTTP rules, the file of certificates that its
     /// programs must trust exists when this returns.
-    pub fn open(egress: Arc<Egress>, record: &RunRecord, backend: Box<dyn EgressBackend>) -> Self {
-        let run = Arc::new(RunContext::new(egress, record, backend));
+    pub fn open(egress: Arc<Egress>, record: &RunRecord, loans: Arc<Loans>, backend: Box<dyn EgressBackend>) -> Self {
+        let run = Arc::new(RunContext::new(egress, record, loans, backend));
         let ca = if record.sealed.http.is_empty() {
             None
         } else {
@@ -66,13 +69,24 @@ impl RunEgress {
         self.gateway.serve(sockets)
     }
 
-    /// Returns the current secrets of the run's user.
+    pub fn loans(&self) -> &Arc<Loans> {
+        &self.run.loans
+    }
+
+    /// Takes the value of a lent secret from the run's caller. If the value was an OAuth token that had to be refreshed,
+    /// returns the token server's reply. The future must not be cancelled.
+    pub async fn supply(&self, request: SupplyRequest) -> Result<Vec<u8>, String> {
+        renewal::supply(self.client.connector.clone(), request).await.map(Vec::from)
+    }
+
+    /// Returns the current secrets of the run's user, and those that are lent to the run.
     pub fn vault(&self) -> Result<Arc<Vault>, Error> {
         self.run.vault()
     }
 
     /// Makes an HTTP request for a verb. Dropping the future closes the connection.
     pub async fn fetch(&self, request: Fetch) -> Result<Fetched, Fault> {
+        self.run.wait_for_loans().await;
         self.run.while_open(Box::pin(fetch::fetch(&self.client, request))).await
     }
 

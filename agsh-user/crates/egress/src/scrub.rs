@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
-use agsh_api::secret::MIN_BYTES;
+use agsh_api::token::MIN_BYTES;
 use agsh_base::error::{Context as _, Result};
 use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, Match, MatchKind};
 use base64::Engine as _;
@@ -20,7 +20,7 @@ const HOLDBACK_UNIT: usize = 256;
 /// again.
 const MAX_OVERLAP: usize = 16;
 /// The bytes that URL libraries percent-encode: all but the unreserved characters of RFC 3986.
-const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+pub(crate) const UNRESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A value of at least this length does not occur in a text by chance.
 const DISTINCTIVE_BYTES: usize = 16;
@@ -97,7 +97,13 @@ fn encodings(value: &str) -> Vec<String> {
             })
             .collect(),
     );
-    all.extend([url.replace("%20", "+"), url.replace("%2F", "/"), url.replace('%', "%25"), url]);
+    all.extend([
+        url.replace("%20", "+"),
+        url.replace("%2F", "/"),
+        url.replace("%2F", "/").replace("%3A", ":"),
+        url.replace('%', "%25"),
+        url,
+    ]);
     // Within a longer base64 text, the value can start at any of the three offsets in a group. The characters at either
     // end also depend on the neighbouring bytes, so they are left out.
     for (before, shared) in [(0, 0), (1, 2), (2, 3)] {

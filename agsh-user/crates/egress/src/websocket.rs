@@ -1,4 +1,4 @@
-//! WebSockets (RFC 6455): the upgrade's headers, and the scrubbing of the messages that a server sends.
+//! The WebSocket protocol (RFC 6455): the upgrade's headers, and the scrubbing of the messages that a server sends.
 
 use std::io;
 

@@ -1,7 +1,6 @@
 //! The flags that choose a run's permissions and its user.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
@@ -14,7 +13,7 @@ use nix::unistd::{Uid, User};
 use crate::choices;
 use crate::label::{MAX_LABELS, parse_label};
 use crate::task::TaskFile;
-use crate::user::{drop_root, find_user, user_by_id};
+use crate::user::{UserDirectories, drop_root, find_user, user_by_id};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PolicyFlags {
@@ -135,30 +134,34 @@ impl PolicyFlags {
         Ok(user)
     }
 
+    /// Switches permanently to the user that these flags name, if the caller is root, and returns their directories.
+    pub fn become_user(&self) -> anyhow::Result<UserDirectories> {
+        let directories = self.user_directories()?;
+        let user = self.user()?;
+        if Uid::effective().is_root() && !user.uid.is_root() {
+            drop_root(&user)?;
+        }
+        Ok(directories)
+    }
+
+    pub fn user_directories(&self) -> anyhow::Result<UserDirectories> {
+        Ok(UserDirectories::of(&self.user()?, Uid::effective()))
+    }
+
     /// Seals the manifest for a command that starts no run. Under root, this process first becomes the run's user
     /// permanently, unless that user is root. It then sees the workspace as the start of a run would.
     pub(crate) fn seal_as_user(&self, home: &Home) -> anyhow::Result<SealedManifest> {
         let sources = self.read()?;
         let user = self.user()?;
-        if sources.caller.is_root() && !user.uid.is_root() {
-            drop_root(&user)?;
-        }
+        self.become_user()?;
         self.seal(&sources, &user, home)
     }
 
     /// Resolves the policy for `user`, and prints its warnings. This parses the manifest and walks the workspace, so
     /// the process must already be running as `user`.
     pub(crate) fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
-        // As in a shell, `~` expands to HOME. HOME is used only if the caller is the run's user and owns that
-        // directory, since under sudo it may be root's.
-        let mut tilde = user.dir.clone();
-        if sources.caller == user.uid
-            && let Some(dir) = std::env::var_os("HOME").map(PathBuf::from)
-            && dir.is_absolute()
-            && dir.metadata().is_ok_and(|status| status.uid() == user.uid.as_raw())
-        {
-            tilde = dir;
-        }
+        let UserDirectories { home: tilde, config } = UserDirectories::of(user, sources.caller);
+        let home = &Home { user_config: Some(config), ..home.clone() };
         let request = Request {
             manifest: sources.manifest.as_ref(),
             roles: &self.role,

@@ -6,6 +6,7 @@
 mod broker_client;
 mod choices;
 pub mod commands;
+mod companion;
 mod flags;
 mod input;
 mod label;
@@ -18,6 +19,7 @@ pub mod unattended;
 mod user;
 
 pub use crate::broker_client::BrokerClient;
+pub use crate::companion::Companion;
 pub use crate::flags::PolicyFlags;
 pub use crate::input::{MAX_PROMPT_BYTES, read_input};
 pub use crate::plan::file::read_plan;
@@ -27,3 +29,4 @@ pub use crate::run::prepare::RunFlags;
 pub use crate::run::start::start_run;
 pub use crate::run::work::Work;
 pub use crate::unattended::store::store_launch;
+pub use crate::user::UserDirectories;

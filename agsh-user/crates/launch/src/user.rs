@@ -1,7 +1,10 @@
 //! Looks up the user that a run belongs to, and switches from root to that user.
 
 use std::ffi::CString;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::PathBuf;
 
+use agsh_base::home::USER_CONFIG;
 use agsh_base::text;
 use anyhow::{Context as _, bail};
 use nix::unistd::{Gid, Uid, User, initgroups, setresgid, setresuid};
@@ -30,6 +33,26 @@ pub(crate) fn user_by_id(uid: Uid) -> anyhow::Result<User> {
         dir: "/nonexistent".into(),
         shell: "/bin/sh".into(),
     }))
+}
+
+/// Where a user's own files are.
+pub struct UserDirectories {
+    /// The directory that `~` expands to.
+    pub home: PathBuf,
+    /// agsh's configuration directory.
+    pub config: PathBuf,
+}
+
+impl UserDirectories {
+    /// The environment counts only if the process was started by `user`, since under sudo it may be root's.
+    pub(crate) fn of(user: &User, caller: Uid) -> Self {
+        let variable =
+            |name| std::env::var_os(name).map(PathBuf::from).filter(|dir| caller == user.uid && dir.is_absolute());
+        let is_own = |dir: &PathBuf| dir.metadata().is_ok_and(|status| status.uid() == user.uid.as_raw());
+        let home = variable("HOME").filter(is_own).unwrap_or_else(|| user.dir.clone());
+        let config = variable("XDG_CONFIG_HOME").map_or_else(|| home.join(USER_CONFIG), |dir| dir.join("agsh"));
+        Self { home, config }
+    }
 }
 
 /// Switches permanently from root to `user`: the supplementary groups, and the real, effective and saved gid and uid.

@@ -163,6 +163,7 @@ pub fn seal_child(
         user_home,
         chosen_by: &[],
     };
+    let home = &Home { user_config: parent.survey.user_config.clone(), ..home.clone() };
     let mut child = seal::seal_with_offered_verbs(&request, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
         return Err(Error::Invalid("the child's workspace changed while it was being sealed".into()));

@@ -4,7 +4,7 @@ use agsh_policy::verbs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use agsh_base::home::Home;
+use agsh_base::home::{Home, USER_CONFIG};
 use agsh_base::text;
 use agsh_git::repository;
 use agsh_policy::error::Error;
@@ -96,7 +96,10 @@ fn resolve(
         lists.extend(floor.into_iter().filter(|list| list.author == Author::Host));
     }
     lists.extend(host.own_grants(home));
-    lists.push(protect_policy_files(files, request.chosen_by)?);
+    // A guard covers the usual place of the user's configuration.
+    let moved_config = home.user_config.iter().filter(|config| **config != tilde.join(USER_CONFIG));
+    lists
+        .push(protect_policy_files(files, &request.chosen_by.iter().chain(moved_config).cloned().collect::<Vec<_>>())?);
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
         // Links are followed only in the manifest's own exceptions. The enforcer can verify the floor's exceptions only
@@ -127,7 +130,7 @@ fn resolve(
         ceiling: None,
         recording: None,
         repositories: Vec::new(),
-        survey: Survey::default(),
+        survey: Survey { user_config: home.user_config.clone(), ..Survey::default() },
         workspace,
         home: tilde,
     };

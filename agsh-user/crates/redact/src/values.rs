@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use agsh_api::secret::MIN_BYTES;
+use agsh_api::token::MIN_BYTES;
 use agsh_base::error::{Context as _, Result};
 use agsh_credentials::names::is_credential_name;
 use agsh_egress::Vault;

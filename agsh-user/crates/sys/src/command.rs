@@ -4,7 +4,8 @@ use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt as _;
 use std::process::Command;
 
-use nix::unistd::{Gid, Uid, seteuid, setgroups, setresgid, setresuid};
+use nix::sys::signal::SigSet;
+use nix::unistd::{Gid, Uid, seteuid, setgroups, setresgid, setresuid, setsid};
 
 use crate::fd;
 use crate::process::PidFd;
@@ -20,6 +21,19 @@ pub fn drop_root(command: &mut Command, uid: Uid, gid: Gid) {
     };
     // SAFETY: the closure only makes system calls and does not allocate, so it is safe between fork and exec.
     unsafe { command.pre_exec(switch) };
+}
+
+/// Makes the child start with no signal blocked. With `is_detached` it also gets a session of its own, and so has no
+/// controlling terminal.
+pub fn start_fresh(command: &mut Command, is_detached: bool) {
+    let prepare = move || {
+        if is_detached {
+            setsid()?;
+        }
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: the closure only makes system calls and does not allocate, so it is safe between fork and exec.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// Duplicates the stderr of another process into this one.

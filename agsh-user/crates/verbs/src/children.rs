@@ -102,7 +102,7 @@ impl SpawnAgent {
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
             let argv = self.command(call, left).map_err(Failure::Error)?;
-            match call.run_job::<JobState>(&Job::Start(program(call, argv, "/")?)).await {
+            match call.run_job::<JobState>(&Job::Start(program(call, argv, "/", BTreeMap::new())?)).await {
                 Ok(job) => return Ok(job.value.job_id),
                 Err(Failure::Error(why)) if why == job::Failure::too_many_jobs().message && left > RETRY_INTERVAL => {
                     call.report_progress(|| format!("waiting: {why}"));

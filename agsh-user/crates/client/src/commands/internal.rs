@@ -11,6 +11,7 @@ use agsh_launch::seal_helper;
 use agsh_launch::unattended::launcher;
 
 use crate::commands::agent;
+use crate::grpc_broker::GrpcBroker;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -43,7 +44,7 @@ pub(crate) fn run(command: &Command) -> ExitCode {
 fn work(command: &Command) -> anyhow::Result<()> {
     match command {
         Command::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
-        Command::Unattended(account) => launcher::serve(&account.become_user()?),
+        Command::Unattended(account) => launcher::serve(&account.become_user()?, &GrpcBroker),
         Command::Chat => agent::chat(),
         Command::Plan(inner) => scheduler::run_plan(inner),
     }

@@ -15,8 +15,6 @@ use http_body_util::{BodyExt as _, StreamBody};
 use hyper::body::Frame;
 use hyper::header::{CONTENT_TYPE, RETRY_AFTER};
 use hyper::{Response, StatusCode};
-use serde::Deserialize;
-use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -24,6 +22,8 @@ use crate::budget::Budget;
 use crate::context::RunContext;
 use crate::model::problem::{Problem, json_reply};
 use crate::model::request::ModelRequest;
+use crate::model::route::Protocol;
+use crate::model::usage::{Chunk, Usage};
 use crate::request::{ABANDONED, Body, BodySender, Fault};
 
 /// The size limit of an answer that is not streamed.
@@ -36,22 +36,6 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const BYTES_PER_TOKEN: usize = 4;
 /// How far a prompt's estimated tokens may exceed the remaining budget. The estimate can be far too high.
 const MAX_OVERDRAFT: u64 = 32_000;
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-#[expect(clippy::struct_field_names, reason = "the servers' names")]
-struct Usage {
-    prompt_tokens: Option<u64>,
-    input_tokens: Option<u64>,
-    completion_tokens: Option<u64>,
-    output_tokens: Option<u64>,
-    total_tokens: Option<u64>,
-}
-
-#[derive(Deserialize)]
-struct Answer {
-    usage: Option<Usage>,
-}
 
 /// An answer that the client has not fully received. It holds the request's slot for as long as it occupies memory.
 struct Undelivered {
@@ -69,6 +53,10 @@ pub(crate) struct Meter {
     run: Arc<RunContext>,
     budget: Arc<Budget>,
     event: ModelCall,
+    protocol: Protocol,
+    /// Whether the request only counts tokens, and costs none.
+    is_free: bool,
+    reported: Usage,
     prompt_estimate: u64,
     /// The budget that remained before this request, if it is limited.
     left: Option<u64>,
@@ -94,19 +82,11 @@ fn estimate(bytes: usize) -> u64 {
     bytes.div_ceil(BYTES_PER_TOKEN) as u64
 }
 
-fn text_bytes(value: &Value) -> usize {
-    match value {
-        Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.values().map(text_bytes).sum(),
-        _ => 0,
-    }
-}
-
 impl Meter {
     pub(crate) fn new(
         run: &Arc<RunContext>,
         server: &Server,
+        protocol: Protocol,
         slot: Option<OwnedSemaphorePermit>,
     ) -> Result<Self, Fault> {
         Ok(Self {
@@ -115,6 +95,9 @@ impl Meter {
             slot,
             run: Arc::clone(run),
             event: ModelCall { model: server.name.clone(), url: server.url().into(), ..ModelCall::default() },
+            protocol,
+            is_free: false,
+            reported: Usage::default(),
             prompt_estimate: 0,
             left: None,
             charged: 0,
@@ -126,10 +109,11 @@ impl Meter {
     /// [`MAX_OVERDRAFT`].
     pub(crate) fn charge_request(&mut self, model_request: &ModelRequest) -> Result<(), Problem> {
         self.left = self.budget.left();
-        self.prompt_estimate = estimate(model_request.bytes);
+        self.is_free = model_request.route.is_free();
+        self.prompt_estimate = if self.is_free { 0 } else { estimate(model_request.bytes) };
         if self.left.is_some() && model_request.asks_for_several_answers() {
             return Err(Problem::invalid(
-                "a run that has budget.tokens gets one answer at a time; leave out `n` and `best_of`",
+                "a run that has budget.tokens gets one answer at a time; leave out `n`, `best_of` and `candidateCount`",
             ));
         }
         if self.left.is_some_and(|left| self.prompt_estimate.saturating_sub(left) > MAX_OVERDRAFT) {
@@ -191,14 +175,14 @@ impl Meter {
         self.charged = total;
     }
 
-    /// Replaces the estimate with the server's counts. Some servers send zeros before they have counted, and some
-    /// include reasoning tokens only in the total.
-    fn record_usage(&mut self, usage: &Usage) {
-        let input = usage.prompt_tokens.or(usage.input_tokens).unwrap_or(0);
-        let output = usage.completion_tokens.or(usage.output_tokens).unwrap_or(0);
-        let output = output.max(usage.total_tokens.unwrap_or(0).saturating_sub(input));
-        if input > 0 || output > 0 {
-            self.count(input, output, false);
+    /// Replaces the estimate with the server's counts. Some servers send zeros, or only the input, before they have
+    /// counted.
+    fn record_usage(&mut self, usage: Usage) {
+        self.reported.update(usage);
+        match (self.reported.input(), self.reported.output()) {
+            (0, 0) => {}
+            (input, 0) if self.protocol == Protocol::Gemini => self.count(input, self.event.output_tokens, true),
+            (input, output) => self.count(input, output, false),
         }
     }
 
@@ -258,9 +242,11 @@ impl Meter {
             Err(problem) => return Err(self.fail(problem).await),
         };
         if status.is_success() {
-            self.count(self.prompt_estimate, estimate(answer.len()), true);
-            if let Ok(Answer { usage: Some(usage) }) = serde_json::from_slice(&answer) {
-                self.record_usage(&usage);
+            if self.is_free {
+                self.count(0, 0, false);
+            } else {
+                self.count(self.prompt_estimate, estimate(answer.len()), true);
+                self.record_usage(Usage::of_answer(&answer));
             }
             self.finish("").await;
         } else {
@@ -282,7 +268,7 @@ impl Meter {
                     self.finish("").await;
                     last
                 }
-                Err(problem) => format!("data: {}\n\n", self.fail(problem).await.to_json()).into(),
+                Err(problem) => self.fail(problem).await.to_event(self.protocol).into(),
             };
             let _ = sink.send(Ok(Frame::data(last.into()))).await;
         });
@@ -297,19 +283,16 @@ impl Meter {
         while let Some(frame) = body.frame().await {
             let bytes = frame.map_err(|error| interrupted(&error))?.into_data().unwrap_or_default();
             for event in splitter.push(&bytes).map_err(|error| interrupted(&error))? {
-                let chunk: Value = serde_json::from_str(&event.data).unwrap_or_default();
-                is_complete |= self.record_chunk(&chunk)?;
-                let is_last = matches!(
-                    chunk["type"].as_str(),
-                    Some("response.completed" | "response.incomplete" | "response.failed")
-                );
-                if is_last || event.data == "[DONE]" {
+                let chunk = Chunk::parse(self.protocol, &event.data);
+                self.record_chunk(&chunk)?;
+                is_complete |= chunk.ends_answer;
+                if chunk.ends_stream {
                     // Drain the reply, or its `http_response` event would say that it was abandoned.
                     let _ = tokio::time::timeout(DRAIN_TIMEOUT, async { while body.frame().await.is_some() {} }).await;
                     return Ok([held, event.raw].concat());
                 }
                 // A client that did not ask for the usage expects a choice in every chunk.
-                if wants_usage || chunk["usage"].is_null() || !chunk["choices"][0].is_null() {
+                if wants_usage || !chunk.is_only_usage {
                     held.extend(event.raw);
                 }
                 // Hold back the end of the answer until the server has reported its usage. Otherwise the client could
@@ -322,28 +305,26 @@ impl Meter {
         if is_complete { Ok(held) } else { Err(interrupted(&"the connection was closed")) }
     }
 
-    /// Meters one chunk of a stream, and returns whether the chunk ends the answer.
-    fn record_chunk(&mut self, chunk: &Value) -> Result<bool, Problem> {
-        let choices = || chunk["choices"].as_array().into_iter().flatten();
-        let new = choices().flat_map(|choice| [&choice["delta"], &choice["text"]]).chain([&chunk["delta"]]);
-        let new = estimate(new.map(text_bytes).sum());
+    /// Meters one chunk of a stream. Fails if it has used up the budget.
+    fn record_chunk(&mut self, chunk: &Chunk) -> Result<(), Problem> {
+        let new = estimate(chunk.new_bytes);
         if new > 0 {
             self.count(self.event.input_tokens, self.event.output_tokens.saturating_add(new), true);
         }
-        let usage = Usage::deserialize(chunk.get("response").map_or(&chunk["usage"], |response| &response["usage"]));
-        self.record_usage(&usage.unwrap_or_default());
-        let is_end = choices().any(|choice| choice["finish_reason"].as_str().is_some_and(|reason| !reason.is_empty()));
+        if let Some(usage) = chunk.usage {
+            self.record_usage(usage);
+        }
         // The budget is exhausted if this answer alone has exceeded it, or if other requests have used up the rest.
         let is_spent =
             |left: u64| self.event.output_tokens > left || (self.charged < left && self.budget.left() == Some(0));
         if new > 0
-            && !is_end
+            && !chunk.ends_answer
             && self.left.is_some_and(is_spent)
             && let Some(limit) = self.budget.tightest()
         {
             return Err(self.budget_exhausted(limit));
         }
-        Ok(is_end)
+        Ok(())
     }
 }
 

@@ -1,19 +1,22 @@
-//! The model gateway, which a run's programs use as an OpenAI-compatible server. It adds the API key, meters tokens,
-//! retries temporary failures, and switches to the fallback server if the main one is unavailable.
+//! The model gateway, which a run's programs use as a server of OpenAI's, Anthropic's or Gemini's protocol. It adds the
+//! API key, meters tokens, retries temporary failures, and switches to the fallback server if the main one is unavailable.
 
 mod meter;
 mod problem;
 pub(crate) mod request;
 mod retry;
+mod route;
+mod usage;
 
 use std::sync::{Arc, Mutex};
 
+use agsh_api::http::bearer_token;
 use agsh_base::sync::lock;
 use agsh_policy::{Model, Server, Target};
 use bytes::Bytes;
 use http_body_util::{BodyExt as _, Full};
 use hyper::body::Incoming;
-use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
 use hyper::{Method, Request, Response, StatusCode};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq as _;
@@ -26,6 +29,7 @@ use crate::exchange::HttpClient;
 use crate::model::meter::Meter;
 use crate::model::problem::{Problem, json_reply};
 use crate::model::request::ModelRequest;
+use crate::model::route::Protocol;
 use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, Fault, Via};
 use crate::shared;
@@ -50,10 +54,11 @@ impl ModelGateway {
 
     /// Answers a request that is addressed to the gateway itself.
     pub(super) async fn serve_model(&self, request: Request<Incoming>, pool: &Pool) -> Response<Body> {
+        let protocol = Protocol::of(request.uri().path());
         let mut response = self
-            .try_model(request, pool)
+            .try_model(request, protocol, pool)
             .await
-            .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json().to_string()));
+            .unwrap_or_else(|problem| json_reply(problem.status, problem.to_json(protocol).to_string()));
         if !response.status().is_success() {
             // Without this header, OpenAI's clients would retry on top of the gateway's own retries.
             response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
@@ -61,7 +66,12 @@ impl ModelGateway {
         response
     }
 
-    async fn try_model(&self, request: Request<Incoming>, pool: &Pool) -> Result<Response<Body>, Problem> {
+    async fn try_model(
+        &self,
+        request: Request<Incoming>,
+        protocol: Protocol,
+        pool: &Pool,
+    ) -> Result<Response<Body>, Problem> {
         self.check_key(request.headers())?;
         let evaluator = self.run.evaluator()?;
         let model =
@@ -72,11 +82,11 @@ impl ModelGateway {
             return Ok(json_reply(StatusCode::OK, listing.to_string()));
         }
         // Engines probe for the routes of various local servers, so an unknown route is not logged.
-        if request.method() != Method::POST || !request.uri().path().starts_with("/v1/") {
-            return Err(request::no_route());
+        if request.method() != Method::POST || !request.uri().path().starts_with("/v1") {
+            return Err(request::no_route(protocol));
         }
         let slot = Arc::clone(&self.slots).acquire_owned().await;
-        let mut meter = Meter::new(&self.run, &model.main, slot.ok())?;
+        let mut meter = Meter::new(&self.run, &model.main, protocol, slot.ok())?;
         let answered = async {
             let model_request = ModelRequest::read(request).await?;
             meter.charge_request(&model_request)?;
@@ -93,14 +103,16 @@ impl ModelGateway {
         let Some(gateway) = self.run.gateway.as_ref().filter(|gateway| gateway.password.is_some()) else {
             return Ok(());
         };
-        let given = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes).unwrap_or_default();
-        if bool::from(given.ct_eq(format!("Bearer {}", gateway.model_key()).as_bytes())) {
+        let key = gateway.model_key();
+        let named = ["x-api-key", "x-goog-api-key"].into_iter().filter_map(|name| headers.get(name)?.to_str().ok());
+        if named.chain(bearer_token(headers)).any(|given| given.as_bytes().ct_eq(key.as_bytes()).into()) {
             return Ok(());
         }
         Err(Problem {
             status: StatusCode::UNAUTHORIZED,
             code: "invalid_api_key",
-            message: "this gateway is for one run; send its OPENAI_API_KEY".into(),
+            message: "this gateway is for one run; send its OPENAI_API_KEY, ANTHROPIC_AUTH_TOKEN or GEMINI_API_KEY"
+                .into(),
         })
     }
 
@@ -145,7 +157,7 @@ impl ModelGateway {
         }
     }
 
-    /// Makes one attempt. None of the client's headers are forwarded, since some can select an account or a model.
+    /// Makes one attempt.
     async fn send(
         &self,
         server: &Server,
@@ -154,14 +166,16 @@ impl ModelGateway {
         pool: &Pool,
     ) -> Result<Response<Body>, Fault> {
         let body = model_request.body_for(&server.name, max_output_tokens);
+        let mut headers = model_request.headers.clone();
+        headers.extend([
+            (CONTENT_TYPE, HeaderValue::from_static("application/json")),
+            (CONTENT_LENGTH, body.len().into()),
+            (USER_AGENT, HeaderValue::from_static(shared::USER_AGENT)),
+        ]);
         let outgoing = Outgoing {
             method: Method::POST,
-            target: Target::parse(&format!("{}{}", server.url(), model_request.path)).map_err(Fault::Invalid)?,
-            headers: HeaderMap::from_iter([
-                (CONTENT_TYPE, HeaderValue::from_static("application/json")),
-                (CONTENT_LENGTH, body.len().into()),
-                (USER_AGENT, HeaderValue::from_static(shared::USER_AGENT)),
-            ]),
+            target: Target::parse(&model_request.route.url_at(server)).map_err(Fault::Invalid)?,
+            headers,
             body: Full::new(Bytes::from(body)).map_err(Into::into).boxed(),
             secret: SecretChoice::OfModel(Box::new(server.rule.clone())),
             via: Via::Model,

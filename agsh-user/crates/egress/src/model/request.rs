@@ -3,26 +3,36 @@
 
 use std::collections::BTreeMap;
 
-use agsh_api::json_shape::{self, Cause, MAX_FIELDS, Members, Mismatch};
-use agsh_api::model_allowlist::ROUTES;
-use http_body_util::{BodyExt as _, Limited};
+use agsh_api::json_shape::{Cause, MAX_FIELDS, Members, Mismatch};
+use http_body_util::BodyExt as _;
 use hyper::body::Incoming;
+use hyper::header::{HeaderMap, HeaderName};
 use hyper::{Request, StatusCode};
 use serde::{Deserialize, Deserializer as _, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::model::problem::Problem;
-use crate::request::CLIENT_TIMEOUT;
+use crate::model::route::{Protocol, Route};
+use crate::request::read_whole;
 
 /// The size limit of a request, which is enough for a million tokens of text or a few images.
 const MAX_BODY_BYTES: usize = 16 << 20;
 const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 
+/// The only headers of a client's that are forwarded. Others could select an account or a model.
+const ANTHROPIC_HEADERS: [&str; 2] = ["anthropic-version", "anthropic-beta"];
+/// Gemini's names for the object that has its limits, for the limit on output, and for the number of answers.
+const GEMINI_CONFIG: [&str; 2] = ["generationConfig", "generation_config"];
+const GEMINI_OUTPUT_LIMIT: [&str; 2] = ["maxOutputTokens", "max_output_tokens"];
+const GEMINI_ANSWERS: [&str; 2] = ["candidateCount", "candidate_count"];
+
 type Fields = BTreeMap<String, Box<RawValue>>;
 
 pub(crate) struct ModelRequest {
-    /// The route, which is appended to the server's base URL.
-    pub path: &'static str,
+    pub route: Route,
+    /// Those of the client's headers that are forwarded.
+    pub headers: HeaderMap,
     /// Whether the client itself asked for a stream to end with its usage.
     pub wants_usage: bool,
     pub bytes: usize,
@@ -47,42 +57,55 @@ fn denied(Mismatch { path, cause }: Mismatch) -> Problem {
             "`{path}` leaves its content, or where it runs, to the provider; send it whole, and reasoning with its \
              `encrypted_content`"
         ),
-        Cause::Form => format!("`{path}` is not in a form that agsh can check; write it as OpenAI's SDKs do"),
+        Cause::Form => format!("`{path}` is not in a form that agsh can check; write it as the provider's SDKs do"),
     };
     Problem { status: StatusCode::FORBIDDEN, code: "denied", message }
 }
 
-pub(crate) fn no_route() -> Problem {
-    let paths = ROUTES.each_ref().map(|(path, _)| *path).join(", ");
-    let message = format!("beneath /v1 the gateway takes only GET /models, and POST {paths}");
-    Problem { status: StatusCode::NOT_FOUND, ..Problem::invalid(message) }
+pub(crate) fn no_route(protocol: Protocol) -> Problem {
+    Problem { status: StatusCode::NOT_FOUND, ..Problem::invalid(format!("the gateway takes {}", protocol.routes())) }
 }
 
 impl ModelRequest {
     pub(crate) async fn read(request: Request<Incoming>) -> Result<Self, Problem> {
-        let asked = request.uri().path().strip_prefix("/v1");
-        let (path, allowed) = ROUTES.iter().find(|(path, _)| asked == Some(path)).ok_or_else(no_route)?;
+        let route = Route::find(request.uri()).ok_or_else(|| no_route(Protocol::of(request.uri().path())))?;
+        let is_forwarded =
+            |name: &HeaderName| route.protocol == Protocol::Anthropic && ANTHROPIC_HEADERS.contains(&name.as_str());
+        let forwarded = request.headers().iter().filter(|(name, _)| is_forwarded(name));
+        let headers = forwarded.map(|(name, value)| (name.clone(), value.clone())).collect();
         let body =
-            tokio::time::timeout(CLIENT_TIMEOUT, Limited::new(request.into_body(), MAX_BODY_BYTES).collect()).await;
-        let body = body.ok().and_then(Result::ok).ok_or_else(|| Problem {
-            status: StatusCode::PAYLOAD_TOO_LARGE,
-            ..Problem::invalid(format!("the request is over {} MiB, or did not arrive whole", MAX_BODY_BYTES >> 20))
-        })?;
-        Self::parse(path, allowed, &body.to_bytes())
+            read_whole(request.into_body().map_err(Into::into).boxed(), MAX_BODY_BYTES).await.ok_or_else(|| {
+                Problem {
+                    status: StatusCode::PAYLOAD_TOO_LARGE,
+                    ..Problem::invalid(format!(
+                        "the request is over {} MiB, or did not arrive whole",
+                        MAX_BODY_BYTES >> 20
+                    ))
+                }
+            })?;
+        Ok(Self { headers, ..Self::parse(route, &body)? })
     }
 
-    fn parse(path: &'static str, allowed: &json_shape::Fields, body: &[u8]) -> Result<Self, Problem> {
+    fn parse(route: Route, body: &[u8]) -> Result<Self, Problem> {
+        let members = if route.protocol == Protocol::Gemini { Members::EitherCase } else { Members::Lowercase };
         // The parser's message could quote the request, and this error is logged, so only its position is used.
-        let fields = serde_json::Deserializer::from_slice(body).deserialize_map(Members).map_err(|error| {
+        let malformed = |error: serde_json::Error| {
             Problem::invalid(format!(
-                "the request is not a JSON object of up to {MAX_FIELDS} fields, each named once and in small letters (line {}, column {})",
+                "the request is not a JSON object of up to {MAX_FIELDS} fields, each named once and in small letters \
+                 (line {}, column {})",
                 error.line(),
                 error.column()
             ))
-        })?;
-        allowed.check(&fields).map_err(denied)?;
-        let fields = fields.into_iter().map(|(name, value)| (name, value.to_owned())).collect();
-        let mut model_request = Self { path, wants_usage: false, bytes: body.len(), fields };
+        };
+        let checked = serde_json::Deserializer::from_slice(body).deserialize_map(members).map_err(malformed)?;
+        route.allowed.check(&checked, members).map_err(denied)?;
+        let fields = match members {
+            Members::Lowercase => checked.into_iter().map(|(name, value)| (name, value.to_owned())).collect(),
+            // The server gets the names as the client wrote them.
+            Members::EitherCase => serde_json::from_slice(body).map_err(malformed)?,
+        };
+        let mut model_request =
+            Self { route, headers: HeaderMap::new(), wants_usage: false, bytes: body.len(), fields };
         model_request.wants_usage =
             model_request.get("stream_options").is_some_and(|options: StreamOptions| options.include_usage);
         Ok(model_request)
@@ -96,9 +119,15 @@ impl ModelRequest {
         self.fields.get(name).is_some_and(|value| !["null", "false"].contains(&value.get()))
     }
 
+    fn gemini_config(&self) -> Option<(&'static str, Value)> {
+        GEMINI_CONFIG.into_iter().find_map(|name| Some((name, self.get(name)?)))
+    }
+
     /// Whether the request asks for several answers, each of which could use up the whole budget.
     pub(crate) fn asks_for_several_answers(&self) -> bool {
-        ["n", "best_of"].into_iter().any(|name| self.is_set(name) && self.get(name) != Some(1))
+        let config = self.gemini_config().map(|(_, config)| config).unwrap_or_default();
+        GEMINI_ANSWERS.iter().any(|name| !config[name].is_null() && config[name] != 1)
+            || ["n", "best_of"].into_iter().any(|name| self.is_set(name) && self.get(name) != Some(1))
     }
 
     /// Returns the body to send to a server. It names the model `name`, asks a stream to report its usage, and caps any
@@ -108,12 +137,23 @@ impl ModelRequest {
         #[serde(untagged)]
         enum Field<'a> {
             Given(&'a RawValue),
-            Set(serde_json::Value),
+            Set(Value),
         }
         let mut fields: BTreeMap<_, _> =
             self.fields.iter().map(|(name, value)| (name.as_str(), Field::Given(value))).collect();
-        fields.insert("model", Field::Set(name.into()));
-        if self.is_set("stream") && self.path.ends_with("/completions") {
+        // Gemini has the model's name in the URL.
+        if self.route.protocol != Protocol::Gemini {
+            fields.insert("model", Field::Set(name.into()));
+        }
+        if let Some(((name, mut config), most)) = self.gemini_config().zip(max_output_tokens) {
+            for limit in GEMINI_OUTPUT_LIMIT {
+                if !config[limit].is_null() && config[limit].as_u64().is_none_or(|asked| asked > most) {
+                    config[limit] = most.into();
+                }
+            }
+            fields.insert(name, Field::Set(config));
+        }
+        if self.is_set("stream") && self.route.ending.ends_with("/completions") {
             fields.insert("stream_options", Field::Set(serde_json::json!({ "include_usage": true })));
         }
         // Lower the limits that the client set, but add none: servers name the limit differently, and refuse a value

@@ -17,6 +17,8 @@ use agsh_policy::SealedManifest;
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
 
+use crate::broker_client::BrokerClient;
+use crate::companion::Companion;
 use crate::run::environment::{self, CallerEnv};
 use crate::run::history::HistoryWatches;
 use crate::run::proxy;
@@ -51,6 +53,7 @@ pub struct Launched {
     driven: Option<Sandbox>,
     enforcer: UnixStream,
     history: HistoryWatches,
+    lender: Option<Companion>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,13 +115,19 @@ impl Sandbox {
 
 impl Launched {
     /// Starts a run that has no parent, and warns about whatever its tier does not enforce.
-    pub(crate) fn top_level(sealed_launch: SealedLaunch, home: &Home) -> anyhow::Result<Self> {
+    pub(crate) fn top_level(
+        sealed_launch: SealedLaunch,
+        home: &Home,
+        broker: &dyn BrokerClient,
+    ) -> anyhow::Result<Self> {
         let SealedLaunch { launch, caller_env, connection } = sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
         let known = (Box::new(launch.sealed.clone()), launch.tier);
         let mut gaps = Vec::new();
         let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Launch(Box::new(launch)))?;
-        let launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
+        let mut launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
+        let top = launched.driven.as_ref().unwrap_or(&launched.sandbox);
+        launched.lender = broker.lend_secrets(home, top.run, &top.sealed)?;
         if !gaps.is_empty() {
             output::print_error(&launched.summarize_gaps(&gaps));
         }
@@ -155,11 +164,11 @@ impl Launched {
     ) -> anyhow::Result<Self> {
         let (sandbox, has_engine) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
         if !has_engine {
-            return Ok(Self { sandbox, driven: None, enforcer, history: HistoryWatches::default() });
+            return Ok(Self { sandbox, driven: None, enforcer, history: HistoryWatches::default(), lender: None });
         }
         let (engine, _) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
         sandbox.begin(Vec::new(), &[], [false; 3])?;
-        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: HistoryWatches::default() })
+        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: HistoryWatches::default(), lender: None })
     }
 
     /// Returns the id of the run that has the verbs and the budget, which is never the engine.
@@ -225,7 +234,8 @@ impl Launched {
     /// Ends the run. If the services are up, waits for up to [`SILENCE_TIMEOUT`] until they have logged the end.
     /// `ending` is what the command's worker reported, and the result is how the command ended.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
-        let Self { sandbox, driven, enforcer, history } = self;
+        let Self { sandbox, driven, enforcer, history, lender } = self;
+        drop(lender);
         // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
         let mut cause = None;
         if let Some(driven) = &driven

@@ -32,20 +32,42 @@ pub(crate) fn variables(
     let Some(gateway) = gateway else { return Vec::new() };
     let mut variables = Vec::new();
     if let Some(model) = &sealed.model {
-        let url = format!("http://{}/v1", gateway.address);
-        // `OPENAI_API_BASE` is the older name of `OPENAI_BASE_URL`, which LiteLLM and others still read.
-        let settings = [
-            ("OPENAI_BASE_URL", url.clone()),
-            ("OPENAI_API_BASE", url),
-            ("OPENAI_API_KEY", gateway.model_key()),
-            ("OPENAI_MODEL", model.main.name.clone()),
-        ];
-        variables.extend(settings.map(|(name, value)| (name.into(), value.into())));
+        variables.extend(model_variables(sealed, &model.main.name, gateway));
     }
     if !sealed.http.is_empty() {
         variables.extend(proxy_variables(sealed, gateway, trust_file));
     }
     variables
+}
+
+fn model_variables(sealed: &SealedManifest, model: &str, gateway: &Gateway) -> Vec<(OsString, OsString)> {
+    let url = format!("http://{}", gateway.address);
+    let versioned = format!("{url}/v1");
+    let key = gateway.model_key();
+    // `OPENAI_API_BASE` is the older name of `OPENAI_BASE_URL`, which LiteLLM and others still read.
+    let mut settings = vec![
+        ("OPENAI_BASE_URL", versioned.as_str()),
+        ("OPENAI_API_BASE", &versioned),
+        ("OPENAI_API_KEY", &key),
+        ("OPENAI_MODEL", model),
+    ];
+    // A manifest that has a provider's key reaches that provider by itself. Anthropic's clients get a token and not an
+    // API key, since programs that take any provider choose Anthropic when they see its key.
+    let has_own = |prefix: &str| sealed.env_set.keys().chain(&sealed.env_pass).any(|name| name.starts_with(prefix));
+    if !["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_OAUTH"]
+        .into_iter()
+        .any(has_own)
+    {
+        settings.extend([
+            ("ANTHROPIC_BASE_URL", url.as_str()),
+            ("ANTHROPIC_AUTH_TOKEN", &key),
+            ("ANTHROPIC_MODEL", model),
+        ]);
+    }
+    if !["GEMINI_API_KEY", "GOOGLE_API_KEY", "GOOGLE_GEMINI_BASE_URL"].into_iter().any(has_own) {
+        settings.extend([("GOOGLE_GEMINI_BASE_URL", url.as_str()), ("GEMINI_API_KEY", &key), ("GEMINI_MODEL", model)]);
+    }
+    settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
 fn proxy_variables(sealed: &SealedManifest, gateway: &Gateway, trust_file: &Path) -> Vec<(OsString, OsString)> {

@@ -26,7 +26,7 @@ pub fn start_run(
     }
     let mut sealed_launch = flags.seal(work, home, broker)?;
     sealed_launch.launch.terminal = terminal;
-    Launched::top_level(sealed_launch, home)
+    Launched::top_level(sealed_launch, home, broker)
 }
 
 fn start_child(flags: &RunFlags, work: &Work, home: &Home, terminal: bool) -> anyhow::Result<Launched> {

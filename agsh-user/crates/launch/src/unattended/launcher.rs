@@ -17,8 +17,11 @@ use agsh_policy::Host;
 use agsh_sys::wire;
 use anyhow::{Context as _, ensure};
 
+use crate::broker_client::BrokerClient;
 use crate::run::client::{Launched, OutputStream};
+use crate::run::environment::CallerEnv;
 use crate::run::sealed_launch::SealedLaunch;
+use crate::run::work::Work;
 use crate::unattended::store::LaunchSpec;
 use crate::unattended::watch;
 
@@ -27,44 +30,57 @@ const COMMAND_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// Receives a stored launch from the enforcer, and then carries out the broker's one command. The process must already
 /// have dropped root. A failure after the first message is reported to the broker.
-pub fn serve(socket: &UnixStream) -> anyhow::Result<()> {
+pub fn serve(socket: &UnixStream, client: &dyn BrokerClient) -> anyhow::Result<()> {
     let LauncherInit { home, stored } = wire::receive(socket).context("cannot read the stored launch")?;
     let home = home.map_or_else(Home::from_env, |dir| Home::at(&dir));
-    if let Err(error) = execute_command(socket, stored, &home) {
+    if let Err(error) = execute_command(socket, stored, &home, client) {
         wire::send(socket, &Report::Failed(describe(error.as_ref())))?;
     }
     Ok(())
 }
 
-fn execute_command(socket: &UnixStream, stored: StoredLaunch, home: &Home) -> anyhow::Result<()> {
+fn execute_command(
+    socket: &UnixStream,
+    stored: StoredLaunch,
+    home: &Home,
+    client: &dyn BrokerClient,
+) -> anyhow::Result<()> {
     let spec: LaunchSpec = serde_json::from_str(&stored.spec).context("the stored launch is damaged")?;
     socket.set_read_timeout(Some(COMMAND_TIMEOUT))?;
     let command = wire::receive(socket)?;
     socket.set_read_timeout(None)?;
     match command {
         LauncherCommand::Run { labels, input, is_interactive } => {
-            run(socket, stored.launch, spec, labels, input, is_interactive, home)
+            let launched = start(stored.launch, spec.caller_env, labels, home, client)?;
+            run(socket, launched, &spec.work, input, is_interactive)
         }
         LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
     }
 }
 
-/// Starts the run, writes `input` to it, and reports its output and its end to the broker. With `is_interactive`, each
-/// further message from the broker is more input, and the run ends when the broker disconnects.
-fn run(
-    socket: &UnixStream,
+fn start(
     mut launch: Launch,
-    spec: LaunchSpec,
+    caller_env: CallerEnv,
     labels: BTreeMap<String, String>,
-    input: String,
-    is_interactive: bool,
     home: &Home,
-) -> anyhow::Result<()> {
+    client: &dyn BrokerClient,
+) -> anyhow::Result<Launched> {
     ensure!(labels.keys().all(|key| LABELS.contains(&key.as_str())), "a label is unknown");
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
-    let launched = Launched::top_level(SealedLaunch { launch, caller_env: spec.caller_env, connection: None }, home)?;
+    Launched::top_level(SealedLaunch { launch, caller_env, connection: None }, home, client)
+}
+
+/// Begins the work, writes `input` to it, and reports its output and its end to the broker. With `is_interactive`, each
+/// further message from the broker is more input, and the run ends when the broker disconnects.
+fn run(
+    socket: &UnixStream,
+    launched: Launched,
+    work: &Work,
+    input: String,
+    is_interactive: bool,
+) -> anyhow::Result<()> {
     let broker = socket.try_clone()?;
     let control = launched.sandbox.control.try_clone()?;
     let write_input = move |mut stdin: PipeWriter| {
@@ -94,6 +110,6 @@ fn run(
         OutputStream::Out => report_to_broker(Report::Stdout(text)),
         OutputStream::Err => report_to_broker(Report::Stderr(text)),
     };
-    report_to_broker(Report::Ended(launched.pipe(&spec.work, write_input, on_line)?));
+    report_to_broker(Report::Ended(launched.pipe(work, write_input, on_line)?));
     Ok(())
 }

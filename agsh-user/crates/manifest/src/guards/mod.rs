@@ -124,7 +124,7 @@ pub(super) fn add(
     let secret_names = group(SECRETS, &places, Author::Found)?;
     let mut scan = Scan::of(sealed, &secret_names, &dependencies(&places)?);
     links.warnings.extend(scan.warning());
-    sealed.survey = Survey::default();
+    sealed.survey = Survey { user_config: sealed.survey.user_config.take(), ..Survey::default() };
 
     let mut builder = GuardBuilder::new(sealed, links);
     let repositories = repositories::guard(&mut builder, repository, &scan, &places)?;

@@ -267,7 +267,7 @@ impl SealedManifest {
     }
 
     /// Returns the HTTP rules under which the broker sends requests for the run, including those of its model.
-    pub(crate) fn requests(&self) -> impl Iterator<Item = &HttpRule> {
+    pub fn requests(&self) -> impl Iterator<Item = &HttpRule> {
         self.http.iter().chain(self.model.iter().flat_map(Model::servers).map(|server| &server.rule))
     }
 

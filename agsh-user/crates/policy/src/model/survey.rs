@@ -24,6 +24,9 @@ pub struct Survey {
     pub ignored: String,
     /// The names of the first repository's remotes, except those that a run added.
     pub remotes: Vec<String>,
+    /// The configuration directory of the run's user, which also has the roles for the run's children.
+    #[serde(default)]
+    pub user_config: Option<PathBuf>,
 }
 
 /// What the run sees in place of a file that holds a secret.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
+use std::path::PathBuf;
 
 use agsh_base::home::Home;
 
@@ -42,11 +43,7 @@ impl Roles {
                 "`{name}` is not a role's name; use letters, digits, `-` and `_`, not a path"
             )));
         }
-        // The operator's role takes precedence, so a later release that ships a role of the same name changes nothing.
-        let source = match Source::read(&home.config.join(format!("roles/{name}.toml"))) {
-            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => shipped(name),
-            read => Some(read?),
-        };
+        let source = find(name, home)?;
         let unknown =
             || format!("there is no role `{name}`; {}", suggest(name, names(home).iter().map(String::as_str)));
         let source = source.ok_or_else(|| error_at(unknown()))?;
@@ -64,8 +61,25 @@ impl Roles {
     }
 }
 
+/// Returns the operator's directory of roles, and then the user's if they have one.
+fn directories(home: &Home) -> impl Iterator<Item = PathBuf> {
+    let users = home.user_config.iter().map(|config| config.join("roles")).filter(|roles| roles.is_dir());
+    std::iter::once(home.config.join("roles")).chain(users)
+}
+
+/// Reads a role. A shipped one comes last, so a later release that ships a role of the same name changes nothing.
+fn find(name: &str, home: &Home) -> Result<Option<Source>, Error> {
+    for directory in directories(home) {
+        match Source::read(&directory.join(format!("{name}.toml"))) {
+            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
+            read => return read.map(Some),
+        }
+    }
+    Ok(shipped(name))
+}
+
 fn names(home: &Home) -> BTreeSet<String> {
-    let files = std::fs::read_dir(home.config.join("roles")).into_iter().flatten().flatten();
+    let files = directories(home).flat_map(std::fs::read_dir).flatten().flatten();
     let local = files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".toml")?.to_owned()));
     local.chain(SHIPPED.iter().map(|(name, _)| (*name).to_owned())).collect()
 }

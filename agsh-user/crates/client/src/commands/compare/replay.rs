@@ -54,6 +54,7 @@ pub(crate) async fn run(home: &Home, args: Args) -> anyhow::Result<bool> {
         let tilde = &*own.home;
         let manifest = sources.manifest.as_ref();
         let request = Request { manifest, roles: &flags.role, workspace, tilde, user_home: tilde, chosen_by: &[] };
+        let home = &Home { user_config: Some(flags.user_directories()?.config), ..home.clone() };
         let (sealed, warnings) = seal::seal(&request, home)?;
         for warning in warnings {
             output::print_error(&format!("warning: {warning}"));

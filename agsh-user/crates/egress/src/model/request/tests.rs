@@ -8,8 +8,8 @@ const CHAT: &str = "/chat/completions";
 const RESPONSES: &str = "/responses";
 
 fn refusal(path: &str, body: &impl ToString) -> Option<String> {
-    let (path, allowed) = ROUTES.iter().find(|(known, _)| *known == path).unwrap();
-    ModelRequest::parse(path, allowed, body.to_string().as_bytes()).err().map(|problem| problem.message)
+    let route = Route::find(&format!("/v1{path}").parse().unwrap()).unwrap();
+    ModelRequest::parse(route, body.to_string().as_bytes()).err().map(|problem| problem.message)
 }
 
 /// A request as Codex sends it. Schemas and call arguments may contain any field name.

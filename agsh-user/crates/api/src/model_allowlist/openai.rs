@@ -1,15 +1,9 @@
-//! The allowlist for requests to a model. Any other content might make the provider access the network for the run, run
-//! a tool, switch models, read data stored under the API key, or keep working unmetered.
-//!
-//! The names come from OpenAI's Python SDK 3.76, unless a comment names another source.
+//! The allowlist for OpenAI's protocol. The names come from OpenAI's Python SDK 3.76, unless a comment names another
+//! source.
 
 use serde_json::Value;
 
 use crate::json_shape::{Fields, Shape};
-
-const fn scalars(scalars: &'static str) -> Fields {
-    Fields { scalars, ..Fields::NONE }
-}
 
 /// `cache_control` is for Anthropic's models behind a gateway.
 static ANY_PART: Fields = Fields { data: "cache_control prompt_cache_breakpoint", ..Fields::NONE };
@@ -47,7 +41,7 @@ static PARTS: Shape = Shape::Typed(&[
     ("file", &Fields { shaped: &[("file", &Shape::Object(&FILE))], ..PART }),
     ("input_file", &FILE),
     // Codex's messages between agents.
-    ("encrypted_content", &scalars("encrypted_content")),
+    ("encrypted_content", &Fields::scalars("encrypted_content")),
     // vLLM.
     ("audio_url", &AUDIO),
     ("video_url", &Fields { shaped: &[("video_url", &LINK)], ..PART }),
@@ -193,7 +187,7 @@ static ANY_GENERATION: Fields = Fields {
     data: "logit_bias metadata reasoning response_format stop stream_options \
            chat_template_kwargs cache_control options stop_token_ids tags thinking usage",
     shaped: &[
-        ("prompt_cache_options", &Shape::Object(&scalars("mode prewarm ttl"))),
+        ("prompt_cache_options", &Shape::Object(&Fields::scalars("mode prewarm ttl"))),
         ("tool_choice", &TOOL_CHOICE),
         ("tools", &TOOLS),
     ],
@@ -203,8 +197,7 @@ const GENERATION: Fields = Fields { base: Some(&ANY_GENERATION), ..Fields::NONE 
 /// Input given as text or as token ids.
 static TEXTS: Shape = Shape::StringOr(&Shape::Scalar, &Shape::List(&Shape::Tokens));
 
-/// The allowed routes, each with its allowed fields. An API key opens other routes too, such as those for stored files,
-/// and the gateway refuses them.
+/// The allowed routes, each with its allowed fields.
 pub static ROUTES: [(&str, Fields); 4] = [
     (
         "/chat/completions",
@@ -212,7 +205,7 @@ pub static ROUTES: [(&str, Fields); 4] = [
             scalars: "max_completion_tokens reasoning_effort verbosity",
             data: "modalities",
             shaped: &[
-                ("audio", &Shape::Object(&scalars("format voice"))),
+                ("audio", &Shape::Object(&Fields::scalars("format voice"))),
                 ("function_call", &Shape::StringOr(&Shape::Scalar, &CALLED_FUNCTION)),
                 ("functions", &Shape::List(&Shape::Object(&DEFINITION))),
                 ("messages", &MESSAGES),

@@ -1,0 +1,58 @@
+//! Runs the command that gives a secret's value, as the user and outside the sandbox.
+
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use agsh_api::token::MAX_JSON_BYTES;
+use agsh_common::rights::Rights;
+use agsh_policy::Evaluator;
+use tokio::io::AsyncReadExt as _;
+
+use crate::lender::store::SecretCommand;
+
+/// Long enough for a person to unlock a vault.
+const TIMEOUT: Duration = Duration::from_mins(1);
+
+/// Returns what the command prints. With `may_prompt` it can use the terminal, which is so only before the run has it.
+/// No error has any of its output.
+pub(crate) async fn run(stored: &SecretCommand, run: &Evaluator, may_prompt: bool) -> Result<Vec<u8>, String> {
+    let home = &run.sealed().home;
+    let mut command = std::process::Command::new("/bin/sh");
+    // Nothing that the run can write may decide what is executed: not a file in the current directory, and not a
+    // program in a directory of PATH such as `.venv/bin`.
+    let is_safe = |directory: &PathBuf| {
+        directory.is_absolute()
+            && !directory.starts_with(&run.sealed().workspace)
+            && directory
+                .canonicalize()
+                .is_ok_and(|real| !run.decide_on_host(&real.join("program"), Rights::WRITE).allowed)
+    };
+    let path = std::env::join_paths(std::env::split_paths(&stored.path).filter(is_safe)).unwrap_or_default();
+    command.args(["-c", &stored.command]).env("PATH", path).env("HOME", home).current_dir("/");
+    command.stdin(Stdio::null()).stdout(Stdio::piped());
+    if !may_prompt {
+        command.stderr(Stdio::null());
+    }
+    agsh_sys::command::start_fresh(&mut command, !may_prompt);
+    let mut child = tokio::process::Command::from(command)
+        .kill_on_drop(true)
+        .spawn()
+        .map_err(|error| format!("cannot start its command: {error}"))?;
+    let finish = async {
+        let mut value = Vec::new();
+        if let Some(output) = child.stdout.take() {
+            output.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut value).await?;
+        }
+        Ok::<_, std::io::Error>((child.wait().await?, value))
+    };
+    match tokio::time::timeout(TIMEOUT, finish).await {
+        Ok(Ok((_, value))) if value.len() > MAX_JSON_BYTES => {
+            Err(format!("its command printed over {MAX_JSON_BYTES} bytes"))
+        }
+        Ok(Ok((status, value))) if status.success() => Ok(value),
+        Ok(Ok((status, _))) => Err(format!("its command failed ({status}); try it outside the run")),
+        Ok(Err(error)) => Err(format!("cannot read from its command: {error}")),
+        Err(_) => Err(format!("its command did not finish in {} s", TIMEOUT.as_secs())),
+    }
+}
