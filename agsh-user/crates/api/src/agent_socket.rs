@@ -46,6 +46,8 @@ pub enum Request {
     List,
     /// Answered with the names of the run's verbs, as soon as they differ from `known`.
     Watch { known: Option<Vec<String>> },
+    /// Answered with the messages of the denials since the last such request.
+    Denials,
     /// Checks a token. Answered with `Ok` if it belongs to the run's agent identity, and otherwise with the reason.
     Vouch { token: String },
     /// Answered with a [`Reply::Progress`] every [`HEARTBEAT_INTERVAL`], and finally with a [`Reply::Done`]. If

@@ -108,3 +108,14 @@ pub fn rfc3339(unix_nano: i64, decimals: usize) -> String {
 fn serialize_time<S: serde::Serializer>(unix_nano: &i64, serializer: S) -> Result<S::Ok, S::Error> {
     serde::Serialize::serialize(&(*unix_nano != 0).then(|| rfc3339(*unix_nano, 9)), serializer)
 }
+
+impl CapabilityRequest {
+    /// Says when the grant ends, or nothing if there is none.
+    pub fn until(&self) -> String {
+        match self.until_unix_nano {
+            0 => String::new(),
+            crate::constants::END_OF_RUN => "the run ends".into(),
+            nanos => rfc3339(nanos, 0),
+        }
+    }
+}

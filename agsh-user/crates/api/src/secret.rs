@@ -73,7 +73,7 @@ pub struct OAuthClient {
 impl Secret {
     /// Builds a secret to be stored, from `value` or from the credential that `requested` names.
     pub fn new(requested: &proto::Secret, value: &[u8]) -> Result<Self, String> {
-        let mut secret = Self::lent(requested)?;
+        let mut secret = Self::without_value(requested)?;
         secret.source = match requested.credential.as_str() {
             "" if secret.has_parts() => Source::Token(Box::new(secret.read_token(value)?)),
             "" => Source::Value(check_value(value)?.into()),
@@ -87,7 +87,25 @@ impl Secret {
         Ok(secret)
     }
 
-    /// Builds a secret whose value the run's caller supplies later.
+    /// Checks all that a user gives for a secret of their own, except its value.
+    pub fn without_value(requested: &proto::Secret) -> Result<Self, String> {
+        let secret = Self::lent(requested)?;
+        if let Some(origin) = secret.origins.iter().find(|origin| !origin.secure) {
+            return Err(in_clear_text(origin));
+        }
+        if let Some(client) = &secret.oauth {
+            if client.client_id.is_empty() {
+                return Err(OAUTH_NEEDS.into());
+            }
+            if !Target::parse(&client.token_url)?.origin.secure {
+                return Err(TOKEN_URL_IN_CLEAR_TEXT.into());
+            }
+        }
+        Ok(secret)
+    }
+
+    /// Builds a secret whose value the run's caller supplies later. It may go to loopback without TLS, as an agent's
+    /// login does if its user has set such a base URL. Its OAuth client is the agent, which names itself at a refresh.
     pub fn lent(requested: &proto::Secret) -> Result<Self, String> {
         check_secret_name(&requested.name)?;
         let proto::Secret { header, username, credential, query, path, region, service, token_url, client_id, .. } =
@@ -155,11 +173,17 @@ impl Secret {
 }
 
 const NO_KEY_ID: &str = "an AWS key needs its id: give it as the user name, or as `AccessKeyId` in JSON";
+const OAUTH_NEEDS: &str = "OAuth takes both a token URL and a client id, and does not go with the scheme aws";
+const TOKEN_URL_IN_CLEAR_TEXT: &str = "a secret is never sent in clear text; use https:// for the token URL";
+
+fn in_clear_text(origin: &Origin) -> String {
+    format!("a secret is never sent in clear text, so {origin} cannot be its origin; use https://")
+}
 
 fn parse_origins(given: &[String]) -> Result<Vec<Origin>, String> {
     let origins = given.iter().map(|origin| Origin::try_from(origin.clone())).collect::<Result<BTreeSet<_>, _>>()?;
-    if let Some(origin) = origins.iter().find(|origin| !origin.secure) {
-        return Err(format!("a secret is never sent in clear text, so {origin} cannot be its origin; use https://"));
+    if let Some(origin) = origins.iter().find(|origin| !origin.secure && !origin.host.is_loopback()) {
+        return Err(in_clear_text(origin));
     }
     if !(1..=MAX_ORIGINS).contains(&origins.len()) {
         return Err(format!("a secret needs from 1 to {MAX_ORIGINS} origins"));
@@ -228,14 +252,15 @@ fn parse_oauth_client(requested: &proto::Secret) -> Result<Option<OAuthClient>, 
     if token_url.is_empty() && client_id.is_empty() && scope.is_empty() && !token_json {
         return Ok(None);
     }
-    if token_url.is_empty() || client_id.is_empty() || requested.scheme == "aws" {
-        return Err("OAuth takes both a token URL and a client id, and does not go with the scheme aws".into());
+    if token_url.is_empty() || requested.scheme == "aws" {
+        return Err(OAUTH_NEEDS.into());
     }
     if scope.len() > MAX_SCOPE_BYTES {
         return Err(format!("a scope has at most {MAX_SCOPE_BYTES} bytes"));
     }
-    if !Target::parse(&token_url).map_err(|problem| format!("in the token URL, {problem}"))?.origin.secure {
-        return Err("a secret is never sent in clear text; use https:// for the token URL".into());
+    let origin = Target::parse(&token_url).map_err(|problem| format!("in the token URL, {problem}"))?.origin;
+    if !origin.secure && !origin.host.is_loopback() {
+        return Err(TOKEN_URL_IN_CLEAR_TEXT.into());
     }
     Ok(Some(OAuthClient { token_url, client_id, scope, takes_json: token_json }))
 }

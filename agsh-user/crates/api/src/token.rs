@@ -8,8 +8,8 @@ use serde_json::Value;
 pub const MIN_BYTES: usize = 4;
 /// The maximum length of a secret, which is the usual limit of servers on a header.
 pub const MAX_VALUE_BYTES: usize = 8 << 10;
-/// The maximum length of the JSON that holds a token's parts.
-pub const MAX_JSON_BYTES: usize = 64 << 10;
+/// The maximum length of the JSON that holds a token's parts. It fits in one gRPC request.
+pub const MAX_JSON_BYTES: usize = 14 << 10;
 /// A token is renewed this long before it expires, or at half of the time that it has left if that is later.
 const RENEWAL_MARGIN_SECONDS: i64 = 60;
 

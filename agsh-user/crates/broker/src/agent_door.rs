@@ -85,6 +85,7 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
                 }
                 async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
             }
+            Request::Denials => async_wire::send_async(&mut connection, &run.context.take_new_denials().await).await?,
             Request::Vouch { token } => {
                 let verdict = broker.identities.authenticate_agent(run.record(), &token).await;
                 async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;

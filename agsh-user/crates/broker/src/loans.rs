@@ -22,7 +22,7 @@ impl ControlApi {
         principal: &Principal,
         request: LendRequest,
     ) -> Result<mpsc::Receiver<ValueWanted>, ControlError> {
-        let run = self.borrowing_run(principal, &request.run_id).await?;
+        let run = self.started_by(principal, &request.run_id).await?;
         if request.secrets.len() > MAX_LOANS {
             return Err(ControlError::Invalid(format!("a run can be lent {MAX_LOANS} secrets")));
         }
@@ -47,7 +47,7 @@ impl ControlApi {
     }
 
     pub async fn supply(&self, principal: &Principal, request: SupplyRequest) -> Result<SupplyResponse, ControlError> {
-        let run = self.borrowing_run(principal, &request.run_id).await?;
+        let run = self.started_by(principal, &request.run_id).await?;
         run_to_completion(async move {
             let refreshed = run.context.services.run_egress.supply(request).await.map_err(ControlError::NotFound)?;
             Ok(SupplyResponse { refreshed })
@@ -56,9 +56,9 @@ impl ControlApi {
     }
 
     /// Returns the run `run_id`, if `principal` is its user and has come through the Unix socket.
-    async fn borrowing_run(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
+    pub(crate) async fn started_by(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
         if principal.token.is_some() {
-            return Err(ControlError::Denied("secrets are lent over the Unix socket, and not with a token".into()));
+            return Err(ControlError::Denied("this is for the command that started a run, and takes no token".into()));
         }
         let _ = self.0.runs_restored.subscribe().wait_for(|&restored| restored).await;
         let run = RunId::parse(run_id).and_then(|id| self.0.runs.get(id));

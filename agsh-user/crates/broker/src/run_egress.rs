@@ -22,18 +22,26 @@ use tokio::net::{TcpStream, UnixStream};
 
 use crate::broker::Broker;
 use crate::enforcer_client::EnforcerClient;
+use crate::requests::service::Requests;
 use crate::run::Run;
 
 struct EgressOwner {
     run: Weak<Run>,
     log: Log,
     enforcer: Arc<EnforcerClient>,
+    requests: Arc<Requests>,
     worker_socket: PathBuf,
 }
 
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
     let worker_socket = record.id.worker_socket(&broker.home);
-    let owner = EgressOwner { run, log: broker.log.clone(), enforcer: Arc::clone(&broker.enforcer), worker_socket };
+    let owner = EgressOwner {
+        run,
+        log: broker.log.clone(),
+        enforcer: Arc::clone(&broker.enforcer),
+        requests: Arc::clone(&broker.requests),
+        worker_socket,
+    };
     let loans = match broker.runs.parent_of(record) {
         Some(parent) => Arc::clone(parent.context.services.run_egress.loans()),
         None => Loans::new(!*broker.runs_restored.borrow()),
@@ -96,6 +104,11 @@ impl EgressBackend for EgressOwner {
             run.context.observe(clock::since_boot(), denied);
         }
         refusal.into()
+    }
+
+    async fn hold(&self, manifest: serde_json::Value) -> bool {
+        let Some(run) = self.run.upgrade() else { return false };
+        Arc::clone(&self.requests).hold(run, manifest).await
     }
 
     fn report_scrubbing(&self, notice: String) {

@@ -32,6 +32,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     let limits = &record.sealed.limits;
     let parent = broker.runs.parent_of(&record);
     let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
+    let terminal = parent.as_ref().map(|parent| Arc::clone(&parent.requests.terminal)).unwrap_or_default();
     let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
     let services = |record: &RunRecord, run: &Weak<Run>| Services {
         event_sync: Arc::clone(&broker.enforcer) as _,
@@ -44,7 +45,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     Ok(Arc::new_cyclic(|run| Run {
         usage: UsageSource::of(&record),
         base_evaluator: Arc::clone(&evaluator),
-        requests: RunRequests::default(),
+        requests: RunRequests { terminal, ..RunRequests::default() },
         started_children: watch::Sender::default(),
         tokens,
         spent_by_ended_children: Default::default(),

@@ -3,19 +3,24 @@
 use std::process::ExitCode;
 
 use agsh_base::exit_code::EXIT_FAILED;
-use agsh_launch::commands::{check, doctor, init, plan, run, why};
+use agsh_launch::commands::{check, doctor, init, named_agent, plan, run, trust, why};
 use agsh_settings::flags;
 use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::commands::{
-    agent, audit, chat, compare, daemon, identity, inbox, internal, kill, manual, mcp, pause, ps, requests, secret,
-    trigger,
+    agent, audit, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp, pause, ps, requests,
+    secret, trigger,
 };
 use crate::grpc_broker::GrpcBroker;
 
+const AGENTS_HELP: &str = "\
+Agents:
+  agsh [FLAGS] claude|codex|gemini|opencode|aider [ARGS]...
+      Run that agent in this project, with your login. FLAGS are those of `agsh run`, and ARGS go to the agent.";
+
 /// A shell for AI agents, in which the kernel confines every process of a run to what its manifest allows.
 #[derive(Parser)]
-#[command(name = "agsh", version)]
+#[command(name = "agsh", version, after_help = AGENTS_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -42,10 +47,14 @@ enum Command {
     Chat(chat::Args),
     /// Write a starter manifest for this project.
     Init(init::Args),
+    /// Accept this project's manifest as it is now, for commands such as `agsh claude`.
+    Trust(trust::Args),
     /// Validate a manifest.
     Check(check::Args),
     /// Explain whether a manifest allows something. Exits with 0 if it does, 1 if not, and 2 on an error.
     Why(why::Args),
+    /// Inside a run, say what has been denied since the last time, and how to ask for it.
+    Denials(denials::Args),
     /// List runs.
     Ps(ps::Args),
     /// Suspend every process of a run and of its children, until it is resumed.
@@ -76,6 +85,11 @@ enum Command {
     Internal(internal::Command),
 }
 
+/// Whether the first argument is one of agsh's own commands, which a role of the same name does not replace.
+fn names_a_command() -> bool {
+    std::env::args_os().nth(1).is_some_and(|word| Cli::command().find_subcommand(word).is_some())
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
@@ -90,7 +104,11 @@ pub fn main() -> ExitCode {
             let _ = error.print();
             return ExitCode::from(EXIT_FAILED);
         }
-        Err(error) => error.exit(),
+        Err(error) if !error.use_stderr() || names_a_command() => error.exit(),
+        Err(error) => match named_agent::Args::try_parse() {
+            Ok(args) if args.names_a_role() => return named_agent::run(args, &GrpcBroker),
+            _ => error.exit(),
+        },
     };
     match cli.command {
         Command::Run(args) => run::run(args, &GrpcBroker),
@@ -100,8 +118,10 @@ pub fn main() -> ExitCode {
         Command::Trigger(args) => trigger::run(args),
         Command::Chat(args) => chat::run(args),
         Command::Init(args) => init::run(args),
+        Command::Trust(args) => trust::run(args),
         Command::Check(args) => check::run(args),
         Command::Why(args) => why::run(args),
+        Command::Denials(args) => denials::run(&args),
         Command::Ps(args) => ps::run(args),
         Command::Pause(args) => pause::pause(args),
         Command::Resume(args) => pause::resume(args),

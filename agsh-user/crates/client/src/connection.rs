@@ -18,8 +18,8 @@ use tonic::{Code, Response, Status, Streaming};
 
 /// The size limit for a reply that is a list. Command lines and reasons can take a list past gRPC's default of 4 MiB.
 pub(crate) const MAX_LIST_BYTES: usize = 256 << 20;
-/// How often `--follow` tries to reconnect while the services are down. Each attempt costs one failed `connect`.
-const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
+/// How often a stream is opened again while the services are down. Each attempt costs one failed `connect`.
+pub(crate) const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 /// Calls have no deadline, as long as the broker answers HTTP/2 pings. A call fails if the broker is silent for this
 /// interval plus [`PING_TIMEOUT`], which is long enough for services that are just starting.
 const PING_INTERVAL: Duration = Duration::from_secs(2);

@@ -10,10 +10,12 @@ use agsh_api::render::scrubbing_notice;
 use agsh_api::rules::BUILT_IN;
 use agsh_base::home::{Home, RUN_VARIABLE};
 use agsh_base::output::print_error;
-use agsh_ipc::ending::{Ending, Reason};
+use agsh_base::text;
+use agsh_ipc::ending::Reason;
 use agsh_ipc::limit::Limit;
 use agsh_ipc::run::RunId;
-use agsh_policy::{Limits, NO_RULE};
+use agsh_launch::Ended;
+use agsh_policy::NO_RULE;
 
 use crate::connection;
 
@@ -30,18 +32,20 @@ struct Footer {
     limits: BTreeSet<String>,
     /// Notices about HTTP responses from which a secret was scrubbed.
     scrubbed: BTreeSet<String>,
+    /// The real paths of the programs that were executed.
+    programs: BTreeSet<String>,
     killed: bool,
 }
 
-/// Prints the footer to standard error. `runs` holds the run, followed by its engine if it has one.
-pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
+/// Prints the footer to standard error.
+pub(crate) fn show(home: &Home, Ended { runs, limits, ending, exit_code, passed_over }: &Ended) {
     // The log is read through the human door, which refuses callers inside a run.
     if std::env::var_os(RUN_VARIABLE).is_some() {
         return;
     }
     let mut was_killed = false;
     for (index, &run) in runs.iter().enumerate() {
-        let mut footer = Footer::load(home, run);
+        let mut footer = Footer::load(home, run, !passed_over.is_empty());
         // An engine shares its run's time limit and is killed with it, so report each of those only once.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
             footer.limits.remove(&Limit::WallTime.explain(limits));
@@ -56,40 +60,54 @@ pub(crate) fn show(home: &Home, runs: &[RunId], limits: &Limits, ending: Option<
             was_killed = true;
             print_error(&format!("run {run} was ended by `agsh kill`"));
         }
-        if exit_code == 0 {
-            footer.denials.retain(left_a_file_unwritten);
+        if let Some(notice) = passed_over.notice(&footer.programs) {
+            print_error(&notice);
+        }
+        let mut harmless = Vec::new();
+        if *exit_code == 0 {
+            harmless = footer.denials.extract_if(.., |denial| !left_a_file_unwritten(denial)).collect();
+            harmless.retain(|denial| !is_worked_around(denial));
         }
         let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
         for line in denial_lines(run, &footer.denials, table) {
             print_error(&line);
         }
+        if let Some(last) = harmless.last() {
+            let more = if harmless.len() > 1 { format!(" and {} more", harmless.len() - 1) } else { String::new() };
+            let target = text::clip(&last.target);
+            print_error(&format!("denied {} of {target}{more}; see `agsh audit tail --run {run}`", last.operation));
+        }
     }
 }
 
-/// Whether a denial is worth showing although the command succeeded. Programs often continue after a denied write and
-/// leave their work incomplete. They have fallbacks for a denied rename, link or ACL change.
+/// Programs have fallbacks for a denied rename, link or ACL change.
+fn is_worked_around(denial: &Denial) -> bool {
+    denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str())
+}
+
+/// Whether a denial is worth showing in full although the command succeeded. Programs often continue after a denied write and
+/// leave their work incomplete.
 fn left_a_file_unwritten(denial: &Denial) -> bool {
-    let is_worked_around =
-        denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str());
-    denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around
+    denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around(denial)
 }
 
 impl Footer {
-    fn load(home: &Home, run: RunId) -> Self {
+    fn load(home: &Home, run: RunId, wants_programs: bool) -> Self {
         let mut footer = Self::default();
         // The footer is best effort. If the log cannot be read, it shows only what the worker reported.
         if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            let _ = runtime.block_on(async { tokio::time::timeout(TIMEOUT, footer.read(home, run)).await });
+            let _ =
+                runtime.block_on(async { tokio::time::timeout(TIMEOUT, footer.read(home, run, wants_programs)).await });
         }
         footer
     }
 
-    async fn read(&mut self, home: &Home, run: RunId) -> anyhow::Result<()> {
+    async fn read(&mut self, home: &Home, run: RunId, wants_programs: bool) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
         // Query each group of kinds separately, so that a flood of denials cannot crowd out how the run ended.
-        for kinds in
-            [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]]
-        {
+        let groups =
+            [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]];
+        for kinds in groups.into_iter().chain(wants_programs.then_some(&["kernel_allowed"][..])) {
             let request = TailRequest {
                 run_id: run.to_string(),
                 kinds: kinds.iter().map(ToString::to_string).collect(),
@@ -113,6 +131,9 @@ impl Footer {
             | Kind::HttpRequest(HttpRequest { denial: Some(denial), .. }) => {
                 self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
                 self.denials.push(denial);
+            }
+            Kind::KernelAllowed(allowed) if allowed.operation == "exec" => {
+                self.programs.insert(allowed.target);
             }
             Kind::LimitHit(hit) => {
                 self.limits.insert(hit.message);

@@ -1,16 +1,17 @@
 //! Implements [`BrokerClient`] over gRPC, for `agsh-launch`.
 
+use agsh_agents::Login;
 use agsh_api::proto::ListIdentitiesRequest;
 use agsh_api::proto::identities_client::IdentitiesClient;
 use agsh_base::home::Home;
-use agsh_ipc::ending::Ending;
 use agsh_ipc::run::{Agent, RunId};
-use agsh_launch::{BrokerClient, Companion};
+use agsh_launch::prompt::Attendance;
+use agsh_launch::{BrokerClient, Companion, Ended};
 use agsh_manifest::agent::{self, Tier};
-use agsh_policy::{Limits, SealedManifest};
+use agsh_policy::SealedManifest;
 use anyhow::{Context as _, bail};
 
-use crate::{connection, footer, lender};
+use crate::{attendance, connection, footer, lender};
 
 pub(crate) struct GrpcBroker;
 
@@ -32,11 +33,21 @@ impl BrokerClient for GrpcBroker {
         Ok(Agent { uid: identity.uid, name: identity.name })
     }
 
-    fn lend_secrets(&self, home: &Home, run: RunId, sealed: &SealedManifest) -> anyhow::Result<Option<Companion>> {
-        lender::service::start(home, run, sealed)
+    fn lend_secrets(
+        &self,
+        home: &Home,
+        run: RunId,
+        sealed: &SealedManifest,
+        logins: Vec<Login>,
+    ) -> anyhow::Result<Option<Companion>> {
+        lender::service::start(home, run, sealed, logins)
     }
 
-    fn show_footer(&self, home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8) {
-        footer::show(home, runs, limits, ending, exit_code);
+    fn attend(&self, home: &Home, run: RunId) -> Option<Attendance> {
+        attendance::start(home, run).ok()
+    }
+
+    fn show_footer(&self, home: &Home, ended: &Ended) {
+        footer::show(home, ended);
     }
 }

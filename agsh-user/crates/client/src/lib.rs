@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod agent;
+mod attendance;
 mod cli;
 pub mod commands;
 pub mod connection;

@@ -9,7 +9,7 @@ use agsh_base::atomic_file;
 use agsh_base::error::{Context as _, Result};
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
-use agsh_ipc::run::RunId;
+use agsh_ipc::run::{RunId, TrustFiles};
 use agsh_policy::Endpoint;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -19,7 +19,7 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 
 use crate::connection::{ALPN_HTTP1, ALPN_HTTP2};
-use crate::shared;
+use crate::{java_store, shared};
 
 /// The most server certificates cached for a run. A wildcard rule would otherwise let the cache grow without bound.
 const MAX_HOSTS: usize = 64;
@@ -51,7 +51,7 @@ fn parameters(name: String, hosts: Vec<String>) -> Result<CertificateParams> {
 
 impl RunCa {
     /// Loads the run's CA key if an earlier broker stored one. Otherwise creates the CA and writes the run's trust
-    /// file, which holds the CA's certificate followed by `roots`.
+    /// files, which hold the CA's certificate followed by `roots`.
     pub(crate) fn open(home: &Home, run: RunId, roots: &str) -> Result<Self> {
         let mut parameters = parameters(format!("agsh run {run}"), Vec::new())?;
         parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -61,11 +61,13 @@ impl RunCa {
         } else {
             let key = KeyPair::generate().context("cannot make a key for the run's CA")?;
             let certificate = parameters.self_signed(&key).context("cannot make the run's CA")?;
-            atomic_file::store_unsynced(
-                &run.trust_file(home),
-                format!("{}{roots}", certificate.pem()).as_bytes(),
-                0o644,
-            )?;
+            let files = run.trust_files(home);
+            let trusted = format!("{}{roots}", certificate.pem());
+            let store = java_store::encode(&pem::certificates(&trusted, "the trusted certificates")?);
+            let wgetrc = [b"ca_certificate = ", files.pem.as_os_str().as_encoded_bytes(), b"\n"].concat();
+            for (path, content) in [(&files.pem, trusted.as_bytes()), (&files.java, &store), (&files.wget, &wgetrc)] {
+                atomic_file::store_unsynced(path, content, 0o644)?;
+            }
             atomic_file::store_unsynced(&key_file(home, run), key.serialized_der(), 0o600)?;
             key
         };
@@ -73,7 +75,8 @@ impl RunCa {
     }
 
     pub(crate) fn remove(home: &Home, run: RunId) {
-        for path in [key_file(home, run), run.trust_file(home)] {
+        let TrustFiles { pem, java, wget } = run.trust_files(home);
+        for path in [key_file(home, run), pem, java, wget] {
             let _ = std::fs::remove_file(path);
         }
     }

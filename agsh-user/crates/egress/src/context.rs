@@ -48,6 +48,10 @@ pub trait EgressBackend: Send + Sync {
     /// Converts `decision` into the denial of an event. With `notify`, also reports it to the run's active commands.
     fn denial(&self, action: &str, decision: Decision, notify: bool) -> Denial;
 
+    /// Asks the person at the run's terminal for the rights in `manifest`, if someone is there. Returns whether the run
+    /// has got them.
+    async fn hold(&self, manifest: serde_json::Value) -> bool;
+
     /// Reports to the run's active commands that a reply was masked or withheld.
     fn report_scrubbing(&self, notice: String);
 

@@ -20,7 +20,7 @@ use crate::reply::RequestTracker;
 use crate::request::{Body, Fault, Via, unless_idle};
 use crate::request_log::log_request;
 use crate::vault::Vault;
-use crate::{grpc, renewal, websocket};
+use crate::{agent_refresh, grpc, renewal, websocket};
 
 /// Sends one run's HTTP requests.
 pub(crate) struct HttpClient {
@@ -85,6 +85,10 @@ impl HttpClient {
     /// Checks, logs and sends one request, and returns the scrubbed reply. `pool` has the client's connections.
     pub(super) async fn exchange(&self, mut outgoing: Outgoing, pool: &Pool) -> Result<Response<Body>, Fault> {
         let permit = self.run.acquire_permit()?;
+        let logins = self.run.loans.refreshed_at(&outgoing.target);
+        if !logins.is_empty() {
+            return agent_refresh::answer(&self.connector, outgoing, logins).await;
+        }
         let evaluator = self.run.evaluator()?;
         let vault = match self.current_vault(&outgoing, &evaluator).await {
             Ok(vault) => vault,

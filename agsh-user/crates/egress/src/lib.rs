@@ -1,6 +1,7 @@
 //! A run's network access through the broker: its resolver, its proxy, its model gateway and the secrets.
 #![forbid(unsafe_code)]
 
+mod agent_refresh;
 mod budget;
 mod ca;
 mod connection;
@@ -14,6 +15,8 @@ mod exchange;
 mod fetch;
 mod gateway;
 mod grpc;
+mod hold;
+mod java_store;
 mod loans;
 mod model;
 mod oauth;

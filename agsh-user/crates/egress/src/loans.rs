@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use agsh_api::proto::ValueWanted;
-use agsh_api::secret::{Secret, Source};
+use agsh_api::secret::{OAuthClient, Secret, Source};
 use agsh_api::token::Token;
 use agsh_base::sync::lock;
+use agsh_policy::Target;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
@@ -23,11 +24,33 @@ const SUPPLY_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long after a restart of the broker a live run's caller has to lend its secrets again.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// How an agent named itself in its request for a refresh.
+#[derive(Clone)]
+pub(crate) struct AgentClient {
+    pub client_id: String,
+    pub client_secret: String,
+    pub takes_json: bool,
+}
+
+/// What an agent is told of its login after a refresh.
+#[derive(Clone, Default)]
+pub(crate) struct Terms {
+    pub renew_at: Option<i64>,
+    pub scope: Option<String>,
+}
+
+/// A value that has been asked for.
+struct Pending {
+    name: String,
+    refresh: Option<AgentClient>,
+    report: oneshot::Sender<Result<(), String>>,
+}
+
 #[derive(Default)]
 struct State {
     secrets: BTreeMap<String, Secret>,
-    /// The secret whose value has been asked for, and where to report the outcome.
-    pending: Option<(String, oneshot::Sender<Result<(), String>>)>,
+    pending: Option<Pending>,
+    terms: BTreeMap<String, Terms>,
     /// The user's own vault, and its union with `secrets`.
     merged: Option<(Arc<Vault>, Arc<Vault>)>,
 }
@@ -72,6 +95,30 @@ impl Loans {
         lock(&self.state).secrets.get(name).cloned()
     }
 
+    /// Returns the names of the lent logins that are refreshed at `target`.
+    pub(crate) fn refreshed_at(&self, target: &Target) -> Vec<String> {
+        let is_target = |client: &OAuthClient| {
+            Target::parse(&client.token_url)
+                .is_ok_and(|url| url.origin == target.origin && url.readings == target.readings)
+        };
+        let state = lock(&self.state);
+        let logins = state.secrets.iter().filter(|(_, secret)| secret.oauth.as_ref().is_some_and(is_target));
+        logins.map(|(name, _)| name.clone()).collect()
+    }
+
+    /// Returns the client whose request to refresh `name` is waiting.
+    pub(crate) fn refreshing_client(&self, name: &str) -> Option<AgentClient> {
+        lock(&self.state).pending.as_ref().filter(|pending| pending.name == name)?.refresh.clone()
+    }
+
+    pub(crate) fn terms(&self, name: &str) -> Terms {
+        lock(&self.state).terms.get(name).cloned().unwrap_or_default()
+    }
+
+    pub(crate) fn set_terms(&self, name: &str, terms: Terms) {
+        lock(&self.state).terms.insert(name.into(), terms);
+    }
+
     /// Returns `own` with the lent secrets added. They replace any of the same name.
     pub(crate) fn add_to(&self, own: Arc<Vault>) -> Arc<Vault> {
         let mut state = lock(&self.state);
@@ -87,13 +134,14 @@ impl Loans {
     }
 
     /// Asks the caller for the value of `name`, and waits until it has been supplied.
-    pub(crate) async fn ask(&self, name: &str, is_rejected: bool) -> Result<(), Fault> {
+    pub(crate) async fn ask(&self, name: &str, refresh: Option<AgentClient>) -> Result<(), Fault> {
         let (report, outcome) = oneshot::channel();
-        lock(&self.state).pending = Some((name.into(), report));
+        let wanted = ValueWanted { name: name.into(), refresh: refresh.is_some() };
+        lock(&self.state).pending = Some(Pending { name: name.into(), refresh, report });
         let lender = self.lender.borrow().clone();
         let asked = async {
             let lender = lender?;
-            lender.send(ValueWanted { name: name.into(), rejected: is_rejected }).await.ok()?;
+            lender.send(wanted).await.ok()?;
             tokio::select! {
                 outcome = outcome => outcome.ok(),
                 () = lender.closed() => None,
@@ -113,8 +161,8 @@ impl Loans {
             }
             state.merged = None;
         });
-        if let Some((_, report)) = state.pending.take_if(|(wanted, _)| wanted == name) {
-            let _ = report.send(outcome);
+        if let Some(pending) = state.pending.take_if(|pending| pending.name == name) {
+            let _ = pending.report.send(outcome);
         }
     }
 }

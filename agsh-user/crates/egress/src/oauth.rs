@@ -27,6 +27,7 @@ const MAX_CODE_BYTES: usize = 48;
 
 pub(crate) struct Renewed {
     pub token: Token,
+    pub scope: Option<String>,
     /// The server's reply, which may have further fields.
     pub reply: Bytes,
 }
@@ -62,7 +63,11 @@ pub(crate) async fn renew(
     }
     let refresh_token =
         if new.refresh_token.is_empty() { old.refresh_token.clone() } else { new.refresh_token.clone() };
-    Ok(Renewed { token: Token { refresh_token, client_secret: old.client_secret.clone(), ..new }, reply })
+    let token = Token { refresh_token, client_secret: old.client_secret.clone(), ..new };
+    let fields: Value = serde_json::from_slice(&reply).unwrap_or_default();
+    let has_no_token = |scope: &&str| !token.secret_parts().iter().any(|part| !part.is_empty() && scope.contains(part));
+    let scope = fields["scope"].as_str().filter(has_no_token).map(Into::into);
+    Ok(Renewed { token, scope, reply })
 }
 
 /// Returns the standard error code of a reply, for a message. The rest of the reply could quote a token.

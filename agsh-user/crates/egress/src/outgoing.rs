@@ -70,7 +70,7 @@ impl Outgoing {
         Ok(request)
     }
 
-    fn refuse(&self, rule: String, advice: &str) -> Fault {
+    pub(crate) fn refuse(&self, rule: String, advice: &str) -> Fault {
         Fault::Denied(Box::new(Decision::deny_request(self.method.as_str(), &self.target, rule, advice)))
     }
 

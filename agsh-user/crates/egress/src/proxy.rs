@@ -20,6 +20,7 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::{
     CONTENT_TYPE, HOST, HeaderValue, PROXY_AUTHENTICATE, PROXY_AUTHORIZATION, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS,
 };
+use hyper::http::uri::Authority;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -37,7 +38,7 @@ use crate::outgoing::{Outgoing, SecretChoice};
 use crate::request::{Body, CLIENT_TIMEOUT, Fault, HALF_CLOSE_TIMEOUT, Via};
 use crate::request_log::{log_request, refuse_malformed};
 use crate::resolver::Resolver;
-use crate::{grpc, websocket};
+use crate::{grpc, hold, websocket};
 
 /// The first bytes from a client that speaks HTTP/2 without TLS.
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
@@ -245,14 +246,13 @@ impl Client {
         if request.method() == Method::CONNECT {
             return Target::parse(&format!("https://{}", uri.authority().ok_or("CONNECT needs a host and a port")?));
         }
-        if uri.scheme().is_some() {
+        // HTTP/2 has a scheme and an authority in every request, and they are its form of the `Host` header.
+        if uri.scheme().is_some() && !self.pool.is_http2 {
             return Target::parse(&uri.to_string());
         }
-        let named = request
-            .headers()
-            .get(HOST)
-            .and_then(|host| host.to_str().ok())
-            .filter(|host| !host.contains(['/', '\\', '?', '#']));
+        let header = request.headers().get(HOST).and_then(|host| host.to_str().ok());
+        let named =
+            uri.authority().map(Authority::as_str).or(header).filter(|host| !host.contains(['/', '\\', '?', '#']));
         let authority = self.tunnel.as_ref().map(|(host, port)| format!("{host}:{port}")).or(named.map(Into::into));
         let path =
             uri.path_and_query().filter(|path| path.as_str().starts_with('/')).ok_or("the request has no path")?;
@@ -266,6 +266,10 @@ impl Client {
             Err(problem) => return Err(refuse_malformed(&proxy.run, request.method(), problem).await),
         };
         let Origin { host, port, secure } = target.origin.clone();
+        if !proxy.is_proxied(&host, Some(port)) && self.tunnel.is_none() {
+            let _permit = proxy.run.acquire_permit()?;
+            hold::connection(&proxy.run, &target.origin).await;
+        }
         let is_proxied = proxy.is_proxied(&host, Some(port));
         if request.method() == Method::CONNECT && !self.secure && self.tunnel.is_none() {
             let tunnel = if is_proxied {

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use agsh_api::proto::SupplyRequest;
-use agsh_api::secret::{Secret, Source};
+use agsh_api::secret::{OAuthClient, Secret, Source};
 use agsh_api::token::{Token, now_seconds};
 use agsh_base::error::Context as _;
 use agsh_base::text;
 use bytes::Bytes;
 
 use crate::dial::Connector;
-use crate::oauth;
+use crate::loans::Terms;
+use crate::oauth::{self, Renewed};
 use crate::request::Fault;
 use crate::single_flight::Cause;
 
@@ -43,7 +44,7 @@ async fn ask_caller(connector: &Connector, name: &str, seen: &Secret, cause: Cau
     let loans = &connector.run.loans;
     let ask = async {
         if loans.get(name).is_some_and(|secret| current(&secret) == current(seen)) {
-            loans.ask(name, cause == Cause::Rejected).await?;
+            loans.ask(name, None).await?;
         }
         Ok(())
     };
@@ -63,11 +64,11 @@ async fn refresh_stored(connector: &Connector, name: &str, seen: &Secret, cause:
     run.egress.secrets.renewals_of(run.uid).run(name, cause, refresh).await
 }
 
-/// Takes a value from the run's caller, and refreshes it if it is an OAuth token that is due. In that case it returns
-/// the token server's reply, which the caller must save. The broker keeps no lent refresh token.
+/// Takes a value from the run's caller, and refreshes it if the run has asked for that. In that case it returns the
+/// token server's reply, which the caller must save. The broker keeps no lent refresh token.
 pub(crate) async fn supply(connector: Connector, request: SupplyRequest) -> Result<Bytes, String> {
     let run = Arc::clone(&connector.run);
-    let SupplyRequest { name, value, error, max_age_seconds, rejected, .. } = request;
+    let SupplyRequest { name, value, error, max_age_seconds, refresh, .. } = request;
     let secret = run.loans.get(&name).ok_or("the run has not been lent that secret")?;
     let mut reply = Bytes::new();
     let read = async {
@@ -75,15 +76,19 @@ pub(crate) async fn supply(connector: Connector, request: SupplyRequest) -> Resu
             return Err(text::clip(&text::printable(&error)));
         }
         let mut token = secret.read_token(&value)?;
-        let is_still_rejected = rejected && current(&secret).is_some_and(|last| last.value == token.value);
         if let Some(client) = &secret.oauth
-            && !token.refresh_token.is_empty()
-            && (token.is_due() || is_still_rejected)
+            && let Some(agent) = run.loans.refreshing_client(&name).filter(|_| refresh)
         {
-            let renewed =
-                oauth::renew(&connector, &name, client, &token).await.map_err(|fault| fault.message().to_owned())?;
-            token = renewed.token;
-            reply = renewed.reply;
+            // Another run, or the agent outside agsh, may have refreshed it already.
+            let is_new = current(&secret).is_some_and(|last| !last.value.is_empty() && last.value != token.value);
+            let mut scope = None;
+            if token.is_due() || !is_new {
+                let client = OAuthClient { client_id: agent.client_id, takes_json: agent.takes_json, ..client.clone() };
+                token.client_secret = agent.client_secret;
+                let renewed = oauth::renew(&connector, &name, &client, &token).await;
+                Renewed { token, scope, reply } = renewed.map_err(|fault| fault.message().to_owned())?;
+            }
+            run.loans.set_terms(&name, Terms { renew_at: token.renew_at, scope });
         }
         let now = now_seconds();
         let oldest = now + i64::from(max_age_seconds);

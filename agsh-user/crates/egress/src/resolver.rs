@@ -16,6 +16,7 @@ use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Ports};
 use tokio::sync::Semaphore;
 
 use crate::context::RunContext;
+use crate::hold;
 use crate::request::{ABANDONED, Fault, Via};
 
 /// The most concurrent queries that one run may have at the host's resolver.
@@ -138,7 +139,13 @@ impl Resolver {
         via: Via,
     ) -> Result<Vec<IpAddr>, Fault> {
         let mut lookup = LookupEvent::new(&self.run, name.to_string(), record_type, via);
-        let found = self.check_and_resolve(name, purpose, &mut lookup.event.rule).await;
+        let mut found = self.check_and_resolve(name, purpose, &mut lookup.event.rule).await;
+        if let (Err(Fault::Denied(decision)), Purpose::Question(Some(_))) = (&found, purpose)
+            && lookup.event.rule.is_empty()
+            && hold::lookup(&self.run, name, decision).await
+        {
+            found = self.check_and_resolve(name, purpose, &mut lookup.event.rule).await;
+        }
         lookup.finish(found).await
     }
 

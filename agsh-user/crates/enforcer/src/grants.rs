@@ -20,6 +20,8 @@ use crate::{admission, runtime};
 /// How many grants one user's live runs may have. Each takes a table in the kernel, which stays even after the grant
 /// has expired, until its run's grants next change.
 const MAX_GRANTS_PER_USER: usize = 256;
+/// How many of a run's grants may last until it ends. Unlike one that expires, such a grant needs no table of its own.
+const MAX_LASTING_GRANTS: usize = 64;
 
 /// Adds or ends a grant. This compiles tables and waits for the kernel, so it must not run on the event loop.
 pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<()> {
@@ -76,8 +78,12 @@ fn revoke(grant: &mut Grant, now: u64) {
 /// Checks the last of the record's grants against the limits on grants, the host's policy and the run's tier. A grant
 /// that depends on the parent is shortened to the time for which the parent has those rights.
 pub(crate) fn check_newest_grant(enforcer: &Enforcer, record: &mut RunRecord, now: u64) -> Result<()> {
-    if record.grants.len() > MAX_FALLBACKS {
+    let lasting = record.grants.iter().filter(|grant| grant.until_nanos == u64::MAX && !grant.from_parent).count();
+    if record.grants.len() - lasting > MAX_FALLBACKS {
         return Err(Error::new(format!("a run can hold {MAX_FALLBACKS} grants at once; revoke one first")));
+    }
+    if lasting > MAX_LASTING_GRANTS {
+        return Err(Error::new(format!("a run can hold {MAX_LASTING_GRANTS} grants until its end; revoke one first")));
     }
     let others = lock(&enforcer.live)
         .values()

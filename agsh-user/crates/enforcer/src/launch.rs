@@ -126,6 +126,7 @@ fn start(
         filters_user_namespaces: bpf.is_some_and(|bpf| !bpf.kernel.denies_user_namespaces),
         terminal,
         gateway: gateway.as_ref().map(|gateway| gateway.address),
+        trust_file: (!sealed.http.is_empty()).then(|| id.trust_files(&enforcer.home).pem),
     };
     let parent_fds = parent.as_ref().map(|parent| parent.open_fds(&enforcer.home)).transpose()?;
     send_setup(worker, &setup, WorkerFds { control, listener, ending, parent: parent_fds, gateway: gateway_fds })?;

@@ -21,6 +21,15 @@ pub const NO_NAMESPACE: &str = "this host allows no user namespace";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId([u8; 6]);
 
+/// The CA certificates that the programs of a run with a proxy trust.
+pub struct TrustFiles {
+    pub pem: PathBuf,
+    /// The same as a Java key store.
+    pub java: PathBuf,
+    /// Settings for wget, which name `pem`.
+    pub wget: PathBuf,
+}
+
 impl RunId {
     pub fn random() -> std::io::Result<Self> {
         let mut bytes = [0; 6];
@@ -43,9 +52,10 @@ impl RunId {
         format!("/tmp/agsh-{self}").into()
     }
 
-    /// The file of CA certificates that the run's programs trust, if the run has a proxy.
-    pub fn trust_file(self, home: &Home) -> PathBuf {
-        home.trust().join(format!("{self}.pem"))
+    pub fn trust_files(self, home: &Home) -> TrustFiles {
+        let [pem, java, wget] =
+            ["pem", "jks", "wgetrc"].map(|extension| home.trust().join(format!("{self}.{extension}")));
+        TrustFiles { pem, java, wget }
     }
 
     /// The socket on which the run's worker passes the sockets of its [`Gateway`] to the broker.

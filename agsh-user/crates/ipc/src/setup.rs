@@ -37,6 +37,8 @@ pub struct Setup {
     pub terminal: bool,
     /// The address of the run's gateway, if it has one.
     pub gateway: Option<SocketAddrV4>,
+    /// The file of certificates that the broker writes for a run with a proxy.
+    pub trust_file: Option<PathBuf>,
 }
 
 /// The worker's reply once its mounts are in place. It carries a descriptor of each private directory that is a tmpfs.

@@ -1,12 +1,15 @@
 //! The operations for which a launch needs the broker. They use gRPC, which this crate does not link, so
 //! `agsh-client` implements them.
 
+use agsh_agents::Login;
 use agsh_base::home::Home;
 use agsh_ipc::ending::Ending;
 use agsh_ipc::run::{Agent, RunId};
 use agsh_policy::{Limits, SealedManifest};
 
 use crate::companion::Companion;
+use crate::prompt::Attendance;
+use crate::run::passed_over::PassedOver;
 
 pub trait BrokerClient {
     /// Caps `sealed` to what the caller's agent identity `name` may hold. The broker checks that this was done.
@@ -14,9 +17,28 @@ pub trait BrokerClient {
 
     /// Lends a run that has no parent the secrets whose values come from this side. They are lent until the result is
     /// dropped.
-    fn lend_secrets(&self, home: &Home, run: RunId, sealed: &SealedManifest) -> anyhow::Result<Option<Companion>>;
+    fn lend_secrets(
+        &self,
+        home: &Home,
+        run: RunId,
+        sealed: &SealedManifest,
+        logins: Vec<Login>,
+    ) -> anyhow::Result<Option<Companion>>;
 
-    /// Writes the denials and limits that a run hit to standard error. `runs` holds the run, followed by its engine if
-    /// it has one.
-    fn show_footer(&self, home: &Home, runs: &[RunId], limits: &Limits, ending: Option<Ending>, exit_code: u8);
+    /// Tells the broker that a person is at the terminal of a run that has no parent. Returns `None` if they may not
+    /// answer its requests.
+    fn attend(&self, home: &Home, run: RunId) -> Option<Attendance>;
+
+    /// Writes the denials and limits that a run hit to standard error.
+    fn show_footer(&self, home: &Home, ended: &Ended);
+}
+
+/// What the caller knows of a run that is over.
+pub struct Ended {
+    /// The run, followed by its engine if it has one.
+    pub runs: Vec<RunId>,
+    pub limits: Limits,
+    pub ending: Option<Ending>,
+    pub exit_code: u8,
+    pub passed_over: PassedOver,
 }

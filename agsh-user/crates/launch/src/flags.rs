@@ -5,15 +5,21 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
 use agsh_ipc::run::Tier;
+use agsh_manifest::Files;
 use agsh_manifest::seal::{self, Request};
 use agsh_policy::{Recording, SealedManifest, Source};
+use agsh_project::Project;
+use agsh_project::amend::ManifestFile;
+use agsh_project::starter::FILE_NAME;
 use anyhow::{Context as _, ensure};
 use nix::unistd::{Uid, User};
 
-use crate::choices;
+use crate::detected::Detected;
 use crate::label::{MAX_LABELS, parse_label};
+use crate::one_off::OneOffRights;
 use crate::task::TaskFile;
 use crate::user::{UserDirectories, drop_root, find_user, user_by_id};
+use crate::{choices, project_manifest};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct PolicyFlags {
@@ -23,6 +29,8 @@ pub struct PolicyFlags {
     /// A role to add, as if it were listed in the manifest's `extends`. Can be repeated.
     #[arg(long, value_name = "NAME")]
     pub role: Vec<String>,
+    #[command(flatten)]
+    pub allow: OneOffRights,
     /// The project's directory, where the run starts [default: the current one].
     #[arg(long, value_name = "DIR")]
     pub workspace: Option<PathBuf>,
@@ -53,6 +61,9 @@ pub struct PolicyFlags {
     /// The plan file that these flags were merged with, if any.
     #[arg(skip)]
     pub plan: Option<PathBuf>,
+    /// The role whose agent is to run, if the command is `agsh NAME`.
+    #[arg(skip)]
+    pub agent: Option<String>,
 }
 
 /// The flags merged with their task file, and the parts of that file that [`PolicyFlags`] has no field for.
@@ -70,11 +81,20 @@ pub struct Sources {
     caller: Uid,
 }
 
+/// Why a manifest is sealed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Inspect,
+    /// The directories that last between runs are created too.
+    Start,
+}
+
 impl PolicyFlags {
     pub(crate) fn is_empty(&self) -> bool {
-        let Self { manifest, role, repository, workspace, user, scope, task, record, .. } = self;
+        let Self { manifest, role, allow, repository, workspace, user, scope, task, record, .. } = self;
         manifest.is_none()
             && role.is_empty()
+            && allow.is_empty()
             && repository.is_empty()
             && workspace.is_none()
             && user.is_none()
@@ -110,7 +130,7 @@ impl PolicyFlags {
     /// Validates the flags and reads the manifest's text, without parsing it.
     pub fn read(&self) -> anyhow::Result<Sources> {
         ensure!(
-            self.manifest.is_some() || !self.role.is_empty(),
+            self.manifest.is_some() || !self.role.is_empty() || self.agent.is_some(),
             "nothing is granted by default: pass --role NAME (such as engineer or reader), or --manifest FILE \
              (`agsh init` writes one)"
         );
@@ -154,23 +174,54 @@ impl PolicyFlags {
         let sources = self.read()?;
         let user = self.user()?;
         self.become_user()?;
-        self.seal(&sources, &user, home)
+        Ok(self.seal(&sources, &user, home, Purpose::Inspect)?.0)
     }
 
     /// Resolves the policy for `user`, and prints its warnings. This parses the manifest and walks the workspace, so
     /// the process must already be running as `user`.
-    pub(crate) fn seal(&self, sources: &Sources, user: &User, home: &Home) -> anyhow::Result<SealedManifest> {
+    pub(crate) fn seal(
+        &self,
+        sources: &Sources,
+        user: &User,
+        home: &Home,
+        purpose: Purpose,
+    ) -> anyhow::Result<(SealedManifest, Detected)> {
         let UserDirectories { home: tilde, config } = UserDirectories::of(user, sources.caller);
-        let home = &Home { user_config: Some(config), ..home.clone() };
+        let home = &Home { user_config: Some(config.clone()), ..home.clone() };
+        let workspace = seal::real_workspace(self.workspace.as_deref().unwrap_or(Path::new(".")))?;
+        let manifest = match &sources.manifest {
+            None if self.agent.is_some() => Some(project_manifest::choose(&workspace, &config)?),
+            named => named.clone(),
+        };
         let request = Request {
-            manifest: sources.manifest.as_ref(),
-            roles: &self.role,
-            workspace: self.workspace.as_deref().unwrap_or(Path::new(".")),
+            manifest: manifest.as_ref(),
+            roles: &self.role.iter().chain(&self.agent).cloned().collect::<Vec<_>>(),
+            workspace: &workspace,
             tilde: &tilde,
             user_home: &user.dir,
             chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
-        let (mut sealed, warnings) = seal::seal(&request, home)?;
+        let mut files = Files::load(&request, home)?;
+        let mut detected = Detected::default();
+        if files.bodies().any(|body| body.is_agent || !body.detect.is_empty()) {
+            let variables =
+                std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+            // Under sudo the variables may be root's. `PATH` is still where the caller finds programs.
+            let variables =
+                variables.filter(|(name, _)| sources.caller == user.uid || !name.starts_with("XDG_")).collect();
+            let home = tilde.canonicalize().unwrap_or_else(|_| tilde.clone());
+            detected = Detected::add_to(
+                &mut files,
+                Project { workspace: workspace.clone(), home, config: config.clone(), variables },
+            )?;
+        }
+        if !self.allow.is_empty() {
+            files.roles.push(self.allow.role()?);
+        }
+        if purpose == Purpose::Start {
+            detected.prepare()?;
+        }
+        let (mut sealed, warnings) = seal::seal_files(&request, files, home, None)?;
         for url in &self.repository {
             sealed.allow_named_repository(url)?;
         }
@@ -178,6 +229,15 @@ impl PolicyFlags {
         for warning in warnings {
             eprintln!("agsh: warning: {warning}");
         }
-        Ok(sealed)
+        let is_default =
+            manifest.as_ref().is_some_and(|manifest| sources.manifest.is_none() && manifest.path.is_none());
+        let default_path = Some(workspace.join(FILE_NAME)).filter(|path| is_default && !path.exists());
+        if let Some(manifest) = manifest
+            && let Some(path) = manifest.path.clone().or(default_path)
+        {
+            let default_text = is_default.then(|| manifest.text().into());
+            detected.manifest_file = Some(ManifestFile { path, default_text, workspace, home: tilde, config });
+        }
+        Ok((sealed, detected))
     }
 }

@@ -32,6 +32,7 @@ const WORK_TIMEOUT: Duration = Duration::from_mins(5);
 /// How old a [`Connection`] may be when a request is sent over it. The enforcer closes a connection on which no request
 /// has arrived after 30 s.
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(10);
+const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 /// How much of the services' log is shown when they fail to start.
 const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
@@ -152,10 +153,11 @@ pub fn ensure(home: &Home) -> anyhow::Result<Connection> {
         return Ok(connection);
     }
     if !geteuid().is_root() && home.moved_to.is_none() {
+        let is_packaged = UNIT_DIRECTORIES.iter().any(|directory| Path::new(directory).join("agsh.service").exists());
+        let start = if is_packaged { "sudo systemctl start agsh" } else { "sudo agsh daemon" };
         bail!(
-            "agsh's services are not running. Use sudo, or start them with `sudo agsh daemon` or, where the package \
-             is installed, `sudo systemctl start agsh`. \
-             Without root, set {HOME_VARIABLE} to a directory of yours and pass `--enforcement landlock`"
+            "agsh's services are not running; start them with `{start}` or, without root, set {HOME_VARIABLE} to a \
+             directory of yours and pass `--enforcement landlock`"
         );
     }
     // `agshd` checks the binaries too, but it cannot vouch for its own file before root executes it.

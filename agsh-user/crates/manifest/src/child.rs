@@ -14,6 +14,7 @@ use agsh_policy::{
     Effect, Evaluator, Grant, Host, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, linked, links,
 };
 
+use crate::files::Files;
 use crate::seal::{self, Request};
 
 /// The maximum number of a child's rules that may depend on its parent's grants. Finding each such rule costs one
@@ -164,7 +165,7 @@ pub fn seal_child(
         chosen_by: &[],
     };
     let home = &Home { user_config: parent.survey.user_config.clone(), ..home.clone() };
-    let mut child = seal::seal_with_offered_verbs(&request, home, Some(&held.sealed().verbs))?.0;
+    let mut child = seal::seal_files(&request, Files::load(&request, home)?, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
         return Err(Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }

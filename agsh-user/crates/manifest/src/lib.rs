@@ -6,6 +6,7 @@
 
 pub mod agent;
 pub mod child;
+mod files;
 pub mod guards;
 pub mod query;
 pub mod redacted;
@@ -13,5 +14,6 @@ pub mod seal;
 #[cfg(test)]
 mod tests;
 
+pub use crate::files::{CACHE_VARIABLE, Files};
 pub use crate::guards::redact;
 pub use crate::query::AccessQuery;

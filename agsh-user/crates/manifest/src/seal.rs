@@ -16,6 +16,7 @@ use agsh_policy::{
 };
 use agsh_sys::path::normalize;
 
+use crate::files::{CACHE_VARIABLE, Files};
 use crate::guards;
 
 /// The inputs to [`seal`].
@@ -35,17 +36,20 @@ pub struct Request<'a> {
 
 /// Seals a manifest, and returns it with its warnings.
 pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<String>), Error> {
-    seal_with_offered_verbs(request, home, None)
+    seal_files(request, Files::load(request, home)?, home, None)
 }
 
-/// Like [`seal`], but if the manifest has no `verbs` key, its default verbs are limited to `offered`.
-pub(crate) fn seal_with_offered_verbs(
+/// Like [`seal`], for files that are already loaded. If none has a `verbs` key, the default verbs are limited to
+/// `offered`.
+pub fn seal_files(
     request: &Request,
+    files: Files,
     home: &Home,
     offered: Option<&[String]>,
 ) -> Result<(SealedManifest, Vec<String>), Error> {
     let host = Host::load(home)?;
-    let (files, limits) = load_sources(request, home)?;
+    let limits = files.limits();
+    let files: Vec<_> = files.roles.into_iter().chain(files.manifest).collect();
     let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
     if let Some(files) = engine_files(&files, home)? {
         let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
@@ -145,7 +149,7 @@ fn resolve(
     Ok((sealed, links.warnings.iter().map(|warning| text::printable(warning)).collect()))
 }
 
-fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
+pub fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
     let unusable = |cause: &dyn std::fmt::Display| {
         Error::Invalid(format!("cannot use {} as the workspace: {cause}", text::from_os(given)))
     };
@@ -155,30 +159,6 @@ fn real_workspace(given: &Path) -> Result<PathBuf, Error> {
     }
     validate::check_path("the workspace", &workspace)?;
     Ok(workspace)
-}
-
-/// Loads the roles and the manifest, in that order, and merges their limits. The strictest limit of the roles applies
-/// unless the manifest sets its own.
-fn load_sources(request: &Request, home: &Home) -> Result<(Vec<(Source, Body)>, Limits), Error> {
-    let mut roles = Roles::default();
-    let manifest = match request.manifest {
-        Some(source) => Some((source.clone(), source.manifest()?)),
-        None => None,
-    };
-    if let Some((source, body)) = &manifest {
-        roles.add_extended(source, body, home)?;
-    }
-    for name in request.roles {
-        roles.add(name, home, &Error::Invalid)?;
-    }
-    let mut limits = Limits::default();
-    for (_, role) in &roles.files {
-        limits.cap(&role.limits);
-    }
-    if let Some((_, body)) = &manifest {
-        limits.overlay(&body.limits);
-    }
-    Ok((roles.files.into_iter().chain(manifest).collect(), limits))
 }
 
 /// Returns a list that denies writing to the manifest, to the role files and to `chosen_by`.
@@ -255,8 +235,9 @@ fn expand_env_set<'a>(
 ) -> Result<BTreeMap<String, String>, Error> {
     let workspace = text::from_os(workspace);
     let mut variables = BTreeMap::new();
-    for (name, value) in bodies.flat_map(|body| &body.env_set) {
-        let mut value = value.clone();
+    for (body, (name, value)) in bodies.flat_map(|body| std::iter::repeat(body).zip(&body.env_set)) {
+        // Only the caller of a top-level run gives it a cache that lasts.
+        let mut value = if body.has_cache() { value.replace(CACHE_VARIABLE, "/tmp/cache") } else { value.clone() };
         for secret in http.iter().filter_map(HttpRule::secret) {
             value = value.replace(&format!("${{secret:{secret}}}"), &placeholder(secret));
         }

@@ -227,6 +227,16 @@ pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
     }
 }
 
+/// Returns the messages of the denials in this process's run since the last time that anyone asked.
+pub async fn new_denials(socket: &Path) -> Result<Vec<String>, String> {
+    let mut connection = connect(socket).await.map_err(|error| error.describe())?;
+    let exchange = async {
+        async_wire::send_async(&mut connection, &Request::Denials).await?;
+        async_wire::receive_async(&mut connection).await
+    };
+    with_heartbeat_timeout(exchange).await.ok_or_else(timeout_message)?.map_err(|error| error.to_string())
+}
+
 /// Connects to the broker. Retries for [`CONNECT_TIMEOUT`] while it is down, and indefinitely while it is busy.
 async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
     let mut deadline = Instant::now() + CONNECT_TIMEOUT;

@@ -1,7 +1,7 @@
 //! The mounts of the bpf tier. A run sees the host's files, with its own temporary directories, `/proc`, `/dev/pts` and
 //! resolver configuration.
 
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd as _, OwnedFd};
@@ -12,6 +12,7 @@ use agsh_base::error::{Context as _, Result};
 use agsh_ipc::capacity;
 use agsh_ipc::setup::Setup;
 use agsh_sys::mount::cover;
+use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::sys::stat::{Mode, SFlag, fstat};
@@ -21,6 +22,14 @@ use crate::handles::Covered;
 use crate::stand_ins;
 
 const NONE: Option<&str> = None;
+/// Where Debian, Fedora, Arch and SUSE keep the certificates that the system trusts.
+const CA_BUNDLES: [&CStr; 5] = [
+    c"/etc/ssl/certs/ca-certificates.crt",
+    c"/etc/pki/tls/certs/ca-bundle.crt",
+    c"/etc/pki/tls/cert.pem",
+    c"/etc/ssl/cert.pem",
+    c"/etc/ssl/ca-bundle.pem",
+];
 
 /// Makes the run's mounts, as root. Returns a descriptor of each private directory, and the git configuration files
 /// that a stand-in hides.
@@ -31,7 +40,7 @@ pub(crate) fn arrange(setup: &Setup) -> Result<(Vec<OwnedFd>, Vec<Covered>)> {
         .context("cannot make the run's mounts private")?;
     let hardened = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
     if let Some(gateway) = setup.gateway {
-        mount_resolver_files(*gateway.ip())?;
+        mount_network_files(*gateway.ip(), setup.trust_file.as_deref())?;
     }
     mount(Some("proc"), "/proc", Some("proc"), hardened | MsFlags::MS_NOEXEC, NONE)
         .context("cannot mount the run's /proc")?;
@@ -76,11 +85,13 @@ pub(crate) fn mount_private(setup: &Setup, directory: &Path) -> Result<OwnedFd> 
 /// Replaces `/etc/resolv.conf` and `/etc/hosts`, so that every name but this machine's is looked up through the run's
 /// resolver. A name in the host's `/etc/hosts` would otherwise resolve without the run being allowed to reach its
 /// address.
-fn mount_resolver_files(resolver: Ipv4Addr) -> Result<()> {
+///
+/// With a `trust_file`, the system's CA bundle becomes a link to it, for programs that obey no variable.
+fn mount_network_files(resolver: Ipv4Addr, trust_file: Option<&Path>) -> Result<()> {
     let hostname = fs::read_to_string("/proc/sys/kernel/hostname").context("cannot read the host's name")?;
     let hosts = format!("127.0.0.1 localhost {}\n::1 localhost ip6-localhost ip6-loopback\n", hostname.trim());
-    // The timeout gives the broker as long as the host's own resolver may take.
-    let settings = format!("nameserver {resolver}\noptions timeout:15 attempts:2\n");
+    // The timeout gives the broker as long as the host's own resolver may take, and the attempts let a person answer.
+    let settings = format!("nameserver {resolver}\noptions timeout:15 attempts:5\n");
     // The two files need a file system of their own. It is mounted for a moment on /proc, which is replaced next
     // anyway.
     mount(Some("agsh"), "/proc", Some("tmpfs"), MsFlags::MS_NOEXEC, Some("size=16k"))
@@ -100,6 +111,15 @@ fn mount_resolver_files(resolver: Ipv4Addr) -> Result<()> {
         }
         fs::write(from, text).context(format_args!("cannot write the run's {}", to.display()))?;
         cover(source, target).context(format_args!("cannot mount the run's {}", to.display()))?;
+    }
+    if let Some(trust_file) = trust_file {
+        std::os::unix::fs::symlink(trust_file, "/proc/trust").context("cannot link to the run's certificates")?;
+        for bundle in CA_BUNDLES {
+            match cover(c"/proc/trust", bundle) {
+                Ok(()) | Err(Errno::ENOENT) => {}
+                Err(errno) => return Err(errno).context("cannot mount the run's certificates"),
+            }
+        }
     }
     umount2("/proc", MntFlags::MNT_DETACH).context("cannot put the run's names in place")
 }

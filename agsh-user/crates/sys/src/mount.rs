@@ -41,11 +41,11 @@ pub fn attach(tree: &OwnedFd, target: &impl AsFd) -> nix::Result<()> {
     Errno::result(result).map(drop)
 }
 
-/// Bind-mounts the file `source` on `target`. Unlike `mount(2)`, it does not follow a symbolic link at `target`.
+/// Bind-mounts the file `source` on `target`. Unlike `mount(2)`, it follows no symbolic link at either.
 pub fn cover(source: &CStr, target: &CStr) -> nix::Result<()> {
     // SAFETY: all paths are NUL-terminated, and on success `open_tree` returns a new fd that nothing else owns.
     unsafe {
-        let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC;
+        let flags = OPEN_TREE_CLONE | libc::O_CLOEXEC | libc::AT_SYMLINK_NOFOLLOW;
         let tree = fd::owned(libc::syscall(libc::SYS_open_tree, libc::AT_FDCWD, source.as_ptr(), flags))?;
         let from = tree.as_raw_fd();
         let flags = MOVE_MOUNT_F_EMPTY_PATH;

@@ -38,8 +38,9 @@ pub(crate) struct RequestStatus {
 }
 
 impl From<CapabilityRequest> for RequestStatus {
-    fn from(CapabilityRequest { id, status, until_unix_nano, note, .. }: CapabilityRequest) -> Self {
-        let until = if until_unix_nano == 0 { String::new() } else { proto::rfc3339(until_unix_nano, 0) };
+    fn from(request: CapabilityRequest) -> Self {
+        let until = request.until();
+        let CapabilityRequest { id, status, note, .. } = request;
         Self { id, status, until, note }
     }
 }

@@ -35,6 +35,8 @@ use crate::session_state::Session;
 
 /// The limit on observations that are buffered for calls in progress.
 const MAX_OBSERVATIONS: usize = 512;
+/// The most denials that a model is told of after one call of its own tool.
+const MAX_TOLD: usize = 5;
 /// The limit for one run, because each pipeline may hold the results of several steps in memory. Further ones wait.
 const MAX_CONCURRENT_PIPELINES: usize = 4;
 /// The time that a waiting verb reserves before its deadline to return a result.
@@ -58,6 +60,8 @@ pub struct Context {
     pub(super) worker_socket: PathBuf,
     /// An idle connection to the worker, kept for reuse by the next call.
     pub(super) idle: Mutex<Option<UnixStream>>,
+    /// The time of the latest observation that [`Self::take_new_denials`] has looked at.
+    denials_told: Mutex<Duration>,
     /// Recent observations, each with its time since boot.
     observations: Mutex<VecDeque<(Duration, Observation)>>,
 }
@@ -85,6 +89,7 @@ impl Context {
             worker_socket,
             idle: Mutex::default(),
             observations: Mutex::default(),
+            denials_told: Mutex::default(),
         }
     }
 
@@ -165,6 +170,26 @@ impl Context {
             observations.pop_front();
         }
         observations.push_back((time, observation));
+    }
+
+    /// Returns the messages of the run's latest denials since the last call, for a model whose own tool was denied.
+    pub async fn take_new_denials(&self) -> Vec<String> {
+        self.services.event_sync.flush_events_of(self.record.id).await;
+        let mut told = lock(&self.denials_told);
+        let new: Vec<_> = lock(&self.observations).iter().filter(|(time, _)| *time > *told).cloned().collect();
+        *told = new.iter().map(|(time, _)| *time).max().unwrap_or(*told);
+        let mut messages = Vec::new();
+        for (_, observation) in new.into_iter().rev() {
+            let message = match observation {
+                Observation::Denied { refusal, recoverable: false, .. } => refusal.with_advice(self).message,
+                Observation::LimitHit(message) | Observation::Scrubbed(message) => message,
+                _ => continue,
+            };
+            if messages.len() < MAX_TOLD && !messages.contains(&message) {
+                messages.insert(0, message);
+            }
+        }
+        messages
     }
 
     /// Returns one job's denials, and the run-wide observations since that job started.

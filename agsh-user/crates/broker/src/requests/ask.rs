@@ -67,6 +67,7 @@ impl Requests {
         run: Arc<Run>,
         manifest: Object,
         reason: String,
+        held: bool,
     ) -> Result<CapabilityRequest, ControlError> {
         if !(1..=MAX_REASON_BYTES).contains(&reason.trim().len()) {
             return Err(ControlError::Invalid(format!(
@@ -97,6 +98,7 @@ impl Requests {
                 rights: requested_rights.rights(&record.sealed),
                 denials: recent_denials(&requests.log, record.id.to_string(), would_be_allowed)?,
                 manifest: Value::from(manifest).to_string(),
+                held,
                 ..requester.blank_request(id)
             };
             Ok::<_, ControlError>(request)

@@ -26,7 +26,7 @@ pub(crate) struct RunAuthority(pub Arc<Requests>);
 impl Authority for RunAuthority {
     async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
         let run = self.0.runs.require_live(run)?;
-        run_to_completion(Arc::clone(&self.0).ask(run, manifest, reason)).await.map_err(failure)
+        run_to_completion(Arc::clone(&self.0).ask(run, manifest, reason, false)).await.map_err(failure)
     }
 
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {

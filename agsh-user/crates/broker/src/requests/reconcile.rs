@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use agsh_api::constants::PENDING;
+use agsh_api::constants::{END_OF_RUN, PENDING};
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, CapabilityRequest, Event};
 use agsh_audit::Error;
@@ -23,6 +23,9 @@ pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// Converts a time on the boot clock to the wall-clock time that the log uses.
 pub(crate) fn to_unix_nano(since_boot: u64) -> i64 {
+    if since_boot == u64::MAX {
+        return END_OF_RUN;
+    }
     clock::now_unix_nano().saturating_add(
         since_boot.min(i64::MAX.cast_unsigned()).cast_signed() - clock::since_boot_nanos().cast_signed(),
     )
@@ -72,6 +75,7 @@ impl Run {
                 all.remove(oldest);
             }
         });
+        self.requests.terminal.send_replace(());
     }
 
     pub(crate) fn grants_at(&self, nanos: u64) -> Vec<Grant> {
@@ -214,7 +218,8 @@ impl Requests {
             let mut ended = run.ended.subscribe();
             loop {
                 let now = clock::since_boot_nanos();
-                let next = run.grants_at(now).iter().map(|grant| Duration::from_nanos(grant.until_nanos - now)).min();
+                let expiry = run.grants_at(now).iter().map(|grant| grant.until_nanos).min();
+                let next = expiry.filter(|&until| until != u64::MAX).map(|until| Duration::from_nanos(until - now));
                 run.apply_grants();
                 // This does not wait for the lock, since a decision in progress must not delay the expiry of a grant.
                 let is_settled = match run.requests.write_lock.try_lock() {

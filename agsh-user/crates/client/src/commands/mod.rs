@@ -5,6 +5,7 @@ pub mod audit;
 pub(crate) mod chat;
 pub(crate) mod compare;
 pub(crate) mod daemon;
+pub(crate) mod denials;
 pub(crate) mod identity;
 pub(crate) mod inbox;
 pub(crate) mod internal;

@@ -108,7 +108,7 @@ fn show(request: &CapabilityRequest) -> String {
     for denial in &request.denials {
         add("denied", &format!("{} {}: {}", denial.operation, denial.target, denial.rule));
     }
-    add("until", &time(request.until_unix_nano));
+    add("until", &request.until());
     add("standing", &time(request.standing_until_unix_nano));
     add("note", &request.note);
     add("reason", &request.reason);

@@ -105,7 +105,7 @@ async fn act(home: &Home, Args { action, user: named }: Args) -> anyhow::Result<
             let (secret, command) = set.describe();
             let name = secret.name.clone();
             // Validate the flags first, so that the user does not type the secret only to be told that a flag is wrong.
-            Secret::lent(&secret).map_err(anyhow::Error::msg)?;
+            Secret::without_value(&secret).map_err(anyhow::Error::msg)?;
             let command = if let Some(command) = command {
                 remove_stored(connect().await?, &name, user).await?;
                 let path = std::env::var("PATH").unwrap_or_default();

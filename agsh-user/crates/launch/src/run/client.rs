@@ -1,9 +1,10 @@
 //! Asks the enforcer to start a run, and holds the caller's end of that run until it ends.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{BufRead as _, BufReader, ErrorKind, PipeWriter, Read};
 use std::os::fd::{AsFd as _, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use agsh_base::exit_code::EXIT_FAILED;
 use agsh_base::home::{Home, RUN_VARIABLE};
@@ -14,6 +15,7 @@ use agsh_ipc::launch::{Reply, Request, SILENCE_TIMEOUT, Spawn};
 use agsh_ipc::run::{NO_NAMESPACE, RunId, Tier};
 use agsh_jobs::unfinished::WriteFinisher;
 use agsh_policy::SealedManifest;
+use agsh_project::amend::ManifestFile;
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
 
@@ -54,6 +56,9 @@ pub struct Launched {
     enforcer: UnixStream,
     history: HistoryWatches,
     lender: Option<Companion>,
+    /// What is executed in place of the command's first word.
+    program: Option<PathBuf>,
+    pub(crate) manifest_file: Option<ManifestFile>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -83,7 +88,7 @@ impl Sandbox {
         let gateway = started.gateway.as_ref();
         let (sealed, tier) = known.or(started.child_manifest).context("the enforcer did not say what the run holds")?;
         let temporary = (tier == Tier::Landlock).then(|| run.temporary_directory());
-        let proxy_variables = proxy::variables(&sealed, gateway, &run.trust_file(home));
+        let proxy_variables = proxy::variables(&sealed, gateway, &run.trust_files(home));
         let env = environment::for_run(&sealed, home, caller_env, temporary.as_deref(), proxy_variables)?;
         let new_gaps: Vec<_> = started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect();
         gaps.extend(new_gaps);
@@ -107,6 +112,10 @@ impl Sandbox {
         Ok((Self { run, sealed: *sealed, control, pty_master: fds.next(), finisher, start, tier }, started.has_engine))
     }
 
+    pub(crate) fn variable(&self, name: &str) -> &OsStr {
+        self.start.env.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_os_str()).unwrap_or_default()
+    }
+
     fn begin(&self, argv: Vec<OsString>, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
         let start = Start { argv, on_terminal, env: self.start.env.clone(), ..self.start };
         wire::send_with(&self.control, &FromCaller::Start(start), stdio).context("the run ended before it started")
@@ -120,14 +129,19 @@ impl Launched {
         home: &Home,
         broker: &dyn BrokerClient,
     ) -> anyhow::Result<Self> {
-        let SealedLaunch { launch, caller_env, connection } = sealed_launch;
+        let SealedLaunch { launch, caller_env, logins, program, manifest_file, connection } = sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
         let known = (Box::new(launch.sealed.clone()), launch.tier);
         let mut gaps = Vec::new();
         let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Launch(Box::new(launch)))?;
-        let mut launched = Self { history, ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)? };
+        let mut launched = Self {
+            history,
+            program,
+            manifest_file,
+            ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)?
+        };
         let top = launched.driven.as_ref().unwrap_or(&launched.sandbox);
-        launched.lender = broker.lend_secrets(home, top.run, &top.sealed)?;
+        launched.lender = broker.lend_secrets(home, top.run, &top.sealed, logins)?;
         if !gaps.is_empty() {
             output::print_error(&launched.summarize_gaps(&gaps));
         }
@@ -162,13 +176,22 @@ impl Launched {
         home: &Home,
         gaps: &mut Vec<String>,
     ) -> anyhow::Result<Self> {
-        let (sandbox, has_engine) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
-        if !has_engine {
-            return Ok(Self { sandbox, driven: None, enforcer, history: HistoryWatches::default(), lender: None });
+        let (mut sandbox, has_engine) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
+        let mut driven = None;
+        if has_engine {
+            let (engine, _) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
+            sandbox.begin(Vec::new(), &[], [false; 3])?;
+            driven = Some(std::mem::replace(&mut sandbox, engine));
         }
-        let (engine, _) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
-        sandbox.begin(Vec::new(), &[], [false; 3])?;
-        Ok(Self { sandbox: engine, driven: Some(sandbox), enforcer, history: HistoryWatches::default(), lender: None })
+        Ok(Self {
+            sandbox,
+            driven,
+            enforcer,
+            history: HistoryWatches::default(),
+            lender: None,
+            program: None,
+            manifest_file: None,
+        })
     }
 
     /// Returns the id of the run that has the verbs and the budget, which is never the engine.
@@ -178,7 +201,11 @@ impl Launched {
 
     /// Tells the worker to start the command, if there is one, and to accept verb calls.
     pub fn begin(&self, work: &Work, stdio: &[BorrowedFd<'_>], on_terminal: [bool; 3]) -> anyhow::Result<()> {
-        self.sandbox.begin(work.argv(&self.sandbox.sealed)?, stdio, on_terminal)
+        let mut argv = work.argv(&self.sandbox.sealed)?;
+        if let Some((first, program)) = argv.first_mut().zip(self.program.clone()) {
+            *first = program.into();
+        }
+        self.sandbox.begin(argv, stdio, on_terminal)
     }
 
     /// Like [`Self::pipe_to`], but calls `on_line` for each line of output.
@@ -234,7 +261,7 @@ impl Launched {
     /// Ends the run. If the services are up, waits for up to [`SILENCE_TIMEOUT`] until they have logged the end.
     /// `ending` is what the command's worker reported, and the result is how the command ended.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
-        let Self { sandbox, driven, enforcer, history, lender } = self;
+        let Self { sandbox, driven, enforcer, history, lender, .. } = self;
         drop(lender);
         // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
         let mut cause = None;

@@ -11,6 +11,7 @@ use agsh_common::rights::Rights;
 use agsh_policy::{Evaluator, SealedManifest};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::{Mode, umask};
+use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
 const SYSTEM_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -81,6 +82,13 @@ pub(crate) fn for_run(
         ("TMPDIR".into(), relocated("/tmp")),
         ("AGSH_WORKSPACE".into(), sealed.workspace.clone().into()),
     ]);
+    if let Ok(Some(User { name, shell, .. })) = User::from_uid(Uid::effective()) {
+        env.extend([
+            ("USER".into(), name.clone().into()),
+            ("LOGNAME".into(), name.into()),
+            ("SHELL".into(), shell.into()),
+        ]);
+    }
     // A wildcard in `env.pass` does not override the variables above. An exact name does.
     for (name, value) in caller_env.variables.iter().filter(|(name, _)| passes(sealed, name)).cloned() {
         if !env.contains_key(&name) || sealed.env_pass.iter().any(|rule| name == rule.as_str()) {

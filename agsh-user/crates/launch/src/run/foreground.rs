@@ -5,7 +5,7 @@ use std::os::fd::AsFd as _;
 use std::process::ExitCode;
 
 use agsh_base::exit_code::EXIT_FAILED;
-use agsh_base::home::Home;
+use agsh_base::home::{Home, RUN_VARIABLE};
 use agsh_base::output;
 use agsh_ipc::control::{FromCaller, ToCaller};
 use agsh_ipc::ending::Ending;
@@ -16,10 +16,12 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid};
 
-use crate::broker_client::BrokerClient;
+use crate::broker_client::{BrokerClient, Ended};
 use crate::run::client::{Launched, exit_code};
+use crate::run::passed_over::PassedOver;
 use crate::run::prepare::RunFlags;
 use crate::run::start::start_run;
+use crate::run::streams::Streams;
 use crate::run::terminal::Terminal;
 use crate::run::work::Work;
 
@@ -53,6 +55,9 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let on_terminal = stdio.map(|fd| fd.is_terminal());
     let mut launched = start_run(flags, work, &home, on_terminal.contains(&true), broker)?;
 
+    let mut passed_over = PassedOver::find(&launched.sandbox.sealed, launched.sandbox.variable("PATH"));
+    passed_over.warn_at_start(work, launched.sandbox.tier);
+
     let watched: SigSet = FORWARDED.into_iter().chain([Signal::SIGWINCH]).collect();
     watched.thread_block().context("cannot block signals")?;
     let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC).context("cannot watch for signals")?;
@@ -60,8 +65,16 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
         Some(pty_master) => Some(Terminal::attach(pty_master, stdio, on_terminal)?),
         None => None,
     };
+    if let Some(terminal) = terminal.as_mut().filter(|terminal| terminal.can_prompt())
+        && std::env::var_os(RUN_VARIABLE).is_none()
+        && let Some(attendance) = broker.attend(&home, launched.run())
+    {
+        terminal.show_requests(attendance, launched.manifest_file.take());
+    }
+    let streams = Streams::open(stdio, &launched.sandbox.sealed).context("cannot pass on the standard streams")?;
     let null = std::fs::File::open("/dev/null").context("cannot open /dev/null")?;
-    let passed: [_; 3] = std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { stdio[slot] });
+    let passed: [_; 3] =
+        std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { streams.for_run(slot) });
     launched.begin(work, &passed, on_terminal)?;
     memory::trim_heap();
 
@@ -78,7 +91,8 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let limits = launched.sandbox.sealed.limits.clone();
     runs.dedup();
     let ending = launched.finish(ending);
-    broker.show_footer(&home, &runs, &limits, ending, exit_code(ending));
+    streams.finish()?;
+    broker.show_footer(&home, &Ended { runs, limits, ending, exit_code: exit_code(ending), passed_over });
     Ok(exit_code(ending))
 }
 
@@ -127,7 +141,7 @@ impl Relay<'_, '_> {
 
     fn handle_signal(&mut self, signal: Signal) {
         if signal == Signal::SIGWINCH {
-            if let Some(terminal) = &self.terminal {
+            if let Some(terminal) = &mut self.terminal {
                 terminal.resize();
             }
             return;

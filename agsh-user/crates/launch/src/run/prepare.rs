@@ -1,7 +1,11 @@
 //! Turns the command line into a request for the enforcer: a sealed launch or, inside a run, a request for a child.
 
+use std::path::PathBuf;
+
 use agsh_base::error::Error;
 use agsh_base::home::Home;
+use agsh_base::output::print_error;
+use agsh_base::text;
 use agsh_ipc::host_checks;
 use agsh_ipc::launch::{Launch, Spawn};
 use agsh_ipc::refusal::Refusal;
@@ -12,7 +16,8 @@ use anyhow::{Context as _, ensure};
 use nix::unistd::{User, geteuid};
 
 use crate::broker_client::BrokerClient;
-use crate::flags::{MergedFlags, PolicyFlags};
+use crate::detected::Detected;
+use crate::flags::{MergedFlags, PolicyFlags, Purpose};
 use crate::plan;
 use crate::run::environment::CallerEnv;
 use crate::run::sealed_launch::SealedLaunch;
@@ -79,6 +84,8 @@ impl RunFlags {
             policy.repository.is_empty(),
             "a child reaches the repositories that its parent does; drop --repository"
         );
+        ensure!(policy.allow.is_empty(), "a child's rights are those of its manifest; drop the --allow flags");
+        ensure!(policy.agent.is_none(), "an agent's login cannot be read from inside a run; use `agsh run`");
         let spawn = match &self.order {
             Some(order) => serde_json::from_str(order).context("--order is malformed")?,
             None => Spawn {
@@ -112,13 +119,14 @@ impl RunFlags {
             drop_root(&user)?;
         }
 
-        let mut sealed = if let Some(sources) = &sources {
-            policy.seal(sources, &user, home)?
+        let (mut sealed, mut detected) = if let Some(sources) = &sources {
+            policy.seal(sources, &user, home, Purpose::Start)?
         } else {
             let mut sealed = self.past_manifest.as_deref().cloned().context("the run has no manifest")?;
             guards::renew_guards(&mut sealed)?;
-            sealed
+            (sealed, Detected::default())
         };
+        let program = agent_program(&detected, policy.agent.as_deref(), work, &sealed)?;
         // The caller chose any URL in the command, as in `git clone URL`, so it counts like `--repository`.
         if let Work::Command(argv) = work {
             let words = argv.iter().filter_map(|word| word.to_str());
@@ -149,8 +157,39 @@ impl RunFlags {
         if self.withholds_variables {
             caller_env.keep_only_path();
         }
-        Ok(SealedLaunch { launch, caller_env, connection })
+        Ok(SealedLaunch {
+            launch,
+            caller_env,
+            logins: detected.take_logins(),
+            program,
+            manifest_file: detected.manifest_file,
+            connection,
+        })
     }
+}
+
+/// Returns where the user's `PATH` has the agent that the work starts, if it starts one. `role` is the name in
+/// `agsh NAME`.
+fn agent_program(
+    detected: &Detected,
+    role: Option<&str>,
+    work: &Work,
+    sealed: &SealedManifest,
+) -> anyhow::Result<Option<PathBuf>> {
+    let Work::Command(argv) = work else { return Ok(None) };
+    let agent = match role {
+        Some(role) => Some(detected.agents.iter().find(|agent| agent.role == role).with_context(|| {
+            format!("the role `{role}` describes no agent; to use it, write `agsh run --role {role} -- COMMAND`")
+        })?),
+        None => detected.agents.iter().find(|agent| argv.first().is_some_and(|word| *word == *agent.program)),
+    };
+    let Some(agent) = agent else { return Ok(None) };
+    let name = text::printable(&agent.program);
+    let program = agent.found_at.clone().with_context(|| format!("{name} is not in your PATH; install it first"))?;
+    if !agent.has_server() && sealed.requests().next().is_none() {
+        print_error(&format!("warning: {name} has no login or key that agsh can use; log in with {name} itself first"));
+    }
+    Ok(Some(program))
 }
 
 /// Does the steps of a launch that need root: checks the host, and starts the services.

@@ -2,9 +2,8 @@
 //! proxy's CA.
 
 use std::ffi::OsString;
-use std::path::Path;
 
-use agsh_ipc::run::Gateway;
+use agsh_ipc::run::{Gateway, TrustFiles};
 use agsh_policy::http::placeholder;
 use agsh_policy::{HttpRule, SealedManifest};
 
@@ -27,7 +26,7 @@ const TRUST_VARIABLES: [&str; 11] = [
 pub(crate) fn variables(
     sealed: &SealedManifest,
     gateway: Option<&Gateway>,
-    trust_file: &Path,
+    trust: &TrustFiles,
 ) -> Vec<(OsString, OsString)> {
     let Some(gateway) = gateway else { return Vec::new() };
     let mut variables = Vec::new();
@@ -35,7 +34,7 @@ pub(crate) fn variables(
         variables.extend(model_variables(sealed, &model.main.name, gateway));
     }
     if !sealed.http.is_empty() {
-        variables.extend(proxy_variables(sealed, gateway, trust_file));
+        variables.extend(proxy_variables(sealed, gateway, trust));
     }
     variables
 }
@@ -70,7 +69,7 @@ fn model_variables(sealed: &SealedManifest, model: &str, gateway: &Gateway) -> V
     settings.into_iter().map(|(name, value)| (name.into(), value.into())).collect()
 }
 
-fn proxy_variables(sealed: &SealedManifest, gateway: &Gateway, trust_file: &Path) -> Vec<(OsString, OsString)> {
+fn proxy_variables(sealed: &SealedManifest, gateway: &Gateway, trust: &TrustFiles) -> Vec<(OsString, OsString)> {
     let Gateway { address, password } = gateway;
     let login = password.as_ref().map(|password| format!("agsh:{password}@")).unwrap_or_default();
     let proxy = format!("http://{login}{address}");
@@ -84,8 +83,27 @@ fn proxy_variables(sealed: &SealedManifest, gateway: &Gateway, trust_file: &Path
         .flat_map(|(name, value)| [(name.into(), value.into()), (name.to_uppercase().into(), value.into())])
         .collect();
     variables.push(("NODE_USE_ENV_PROXY".into(), "1".into()));
-    variables.extend(TRUST_VARIABLES.map(|name| (name.into(), trust_file.into())));
+    variables.extend(TRUST_VARIABLES.map(|name| (name.into(), trust.pem.clone().into())));
+    variables.push(("WGETRC".into(), trust.wget.clone().into()));
+    variables.push(("JAVA_TOOL_OPTIONS".into(), java_options(gateway, direct, trust).into()));
     let name_of = |secret: &str| format!("AGSH_SECRET_{}", secret.to_uppercase().replace('-', "_"));
     variables.extend(sealed.secrets().into_iter().map(|secret| (name_of(secret).into(), placeholder(secret).into())));
     variables
+}
+
+/// Every JVM reads these options, and none reads the usual variables. `direct` lists the hosts that need no proxy.
+fn java_options(gateway: &Gateway, direct: &str, trust: &TrustFiles) -> String {
+    let mut options = format!("\"-Djavax.net.ssl.trustStore={}\"", trust.java.display());
+    let mut add = |key: &str, value: &str| options = format!("{options} -D{key}={value}");
+    add("http.nonProxyHosts", &direct.replace(',', "|"));
+    for scheme in ["http", "https"] {
+        add(&format!("{scheme}.proxyHost"), &gateway.address.ip().to_string());
+        add(&format!("{scheme}.proxyPort"), &gateway.address.port().to_string());
+        // Maven and Gradle read these. The JDK's own client does not.
+        if let Some(password) = &gateway.password {
+            add(&format!("{scheme}.proxyUser"), "agsh");
+            add(&format!("{scheme}.proxyPassword"), password);
+        }
+    }
+    options
 }

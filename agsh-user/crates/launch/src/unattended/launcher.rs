@@ -69,7 +69,11 @@ fn start(
     launch.scope.extend(labels);
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
-    Launched::top_level(SealedLaunch { launch, caller_env, connection: None }, home, client)
+    Launched::top_level(
+        SealedLaunch { launch, caller_env, logins: Vec::new(), program: None, manifest_file: None, connection: None },
+        home,
+        client,
+    )
 }
 
 /// Begins the work, writes `input` to it, and reports its output and its end to the broker. With `is_interactive`, each

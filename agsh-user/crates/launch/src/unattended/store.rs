@@ -30,7 +30,14 @@ pub fn store_launch(
     watched: Vec<PathBuf>,
     home: &Home,
 ) -> anyhow::Result<String> {
-    let SealedLaunch { launch, mut caller_env, connection } = sealed_launch;
+    let SealedLaunch { launch, mut caller_env, logins, connection, .. } = sealed_launch;
+    if let Some(login) = logins.first() {
+        bail!(
+            "the login `{}` can be lent only to a run that you start yourself; store a key with `agsh secret set`, \
+             and name it in the manifest",
+            login.name
+        );
+    }
     caller_env.keep_only_for(&launch.sealed);
     let spec = LaunchSpec { work, caller_env, watched };
     let stored = StoredLaunch { launch, spec: serde_json::to_string(&spec)? };

@@ -152,8 +152,8 @@ fn a_manifest_that_explodes_is_refused() {
 
 #[test]
 fn every_shipped_rule_has_a_reason() {
-    let floor = Source::new(String::new(), include_str!("../../../../../policies/host.toml")).host().unwrap().0;
-    let roles = SHIPPED.iter().map(|(name, text)| Source::new((*name).into(), text).manifest().unwrap());
+    let floor = Source::new(String::new(), include_str!("../../../../../policies/host.toml")).host().unwrap().floor;
+    let roles = SHIPPED.iter().map(|(name, text)| Source::new((*name).into(), text).role().unwrap());
     for entry in roles.chain([floor]).flat_map(|body| body.lists.into_values().flatten()) {
         assert!(entry.reason.is_some(), "{}", entry.text);
     }

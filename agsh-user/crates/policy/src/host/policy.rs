@@ -19,7 +19,7 @@ use crate::model::pattern::{PathVariables, Pattern};
 use crate::model::rules::{Author, Kind, List, Rule, denies_at_least};
 use crate::model::sealed::SealedManifest;
 use crate::model::{validate, verbs};
-use crate::syntax::document::Body;
+use crate::syntax::document::{Body, HostFile};
 use crate::syntax::source::Source;
 use crate::syntax::{groups, roles};
 
@@ -37,18 +37,21 @@ pub struct Host {
     real_patterns: HashMap<Pattern, Pattern>,
     program: PathBuf,
     pub egress: EgressSettings,
+    /// Whether a user who is no approver is kept from answering their runs at the terminal.
+    pub approvers_only: bool,
     listeners: Option<List>,
 }
 
 impl Host {
     pub fn load(home: &Home) -> Result<Self, Error> {
-        let (built_in, floor, egress) = built_in()?.clone();
+        let (built_in, HostFile { floor, egress, approvers_only, .. }) = built_in()?.clone();
         let mut host = Self {
             floors: vec![(built_in, floor)],
             ceilings: Vec::new(),
             real_patterns: HashMap::new(),
             program: cli_path()?,
             egress,
+            approvers_only,
             listeners: listeners::denies(home)?,
         };
         match Source::read(&home.config.join("host.toml")) {
@@ -59,8 +62,9 @@ impl Host {
     }
 
     fn add_operator_file(&mut self, source: Source) -> Result<(), Error> {
-        let (floor, ceiling, egress) = source.host()?;
+        let HostFile { floor, ceiling, egress, approvers_only } = source.host()?;
         self.egress = egress;
+        self.approvers_only = approvers_only;
         // Expand with placeholder variables to report mistakes now. Patterns without variables already get their final
         // form.
         let placeholder = Path::new("/nonexistent");
@@ -213,14 +217,14 @@ impl Host {
 }
 
 /// Returns the built-in `host.toml`. Every start needs it, so it is parsed only once per process.
-fn built_in() -> Result<&'static (Source, Body, EgressSettings), Error> {
-    static READ: OnceLock<(Source, Body, EgressSettings)> = OnceLock::new();
+fn built_in() -> Result<&'static (Source, HostFile), Error> {
+    static READ: OnceLock<(Source, HostFile)> = OnceLock::new();
     if let Some(read) = READ.get() {
         return Ok(read);
     }
     let source = Source::new("policies/host.toml".into(), BUILT_IN);
-    let (floor, _, egress) = source.host()?;
-    Ok(READ.get_or_init(|| (source, floor, egress)))
+    let file = source.host()?;
+    Ok(READ.get_or_init(|| (source, file)))
 }
 
 fn check_verbs_and_limits(sealed: &SealedManifest, source: &Source, ceiling: &Body) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use agsh_common::net::NetRequest;
-use agsh_common::net::flag::TCP;
+use agsh_common::net::flag::{LISTEN, TCP};
 use serde::{Deserialize, Serialize};
 
 use crate::model::address::{self, Block};
@@ -107,9 +107,6 @@ impl TryFrom<HttpRuleSpec> for HttpRule {
             Some(rest) if rest.starts_with('/') => (true, Site::OfSecret, rest),
             _ => parse_site(&written.url)?,
         };
-        if written.secret.is_some() && !secure {
-            return Err("a secret is never sent in clear text; use https://".into());
-        }
         if site == Site::OfSecret && written.secret.is_none() {
             return Err(format!(
                 "{SECRET_ORIGIN_VARIABLE} stands for the origins of the rule's secret; add `secret = \"NAME\"`"
@@ -363,6 +360,13 @@ impl HttpRule {
                 rule.names.push(NameRule { pattern: pattern.clone(), range: *range, protocols: TCP });
             }
             Site::Address(address, range) => rule.blocks.push(Block::connect(*address, *range)),
+        }
+        // Without TLS, whoever listens on the port gets the secret.
+        if let Site::Names(_, range) | Site::Address(_, range) = &self.site
+            && !self.secure
+            && self.secret().is_some()
+        {
+            rule.blocks.extend(Block::everything(LISTEN).map(|block| block.on(*range)));
         }
         Some(rule)
     }

@@ -17,40 +17,49 @@ use crate::syntax::values::{Entry, Value};
 
 /// The only version of the format.
 const VERSION: &str = "1";
+/// What `detect` can list.
+const DETECTED: [&str; 4] = ["caches", "key_agents", "programs", "registries"];
 
 impl Source {
-    /// Parses a manifest or a role.
     pub fn manifest(&self) -> Result<Body, Error> {
+        self.versioned(Section::Manifest)
+    }
+
+    /// Parses a role, which is a manifest that may also describe an agent.
+    pub fn role(&self) -> Result<Body, Error> {
+        self.versioned(Section::Role)
+    }
+
+    fn versioned(&self, section: Section) -> Result<Body, Error> {
         let table = self.table()?;
         let version = table.get("version");
         if let Some(version) = version {
             self.check_version(version)?;
         }
-        let body = self.body(&table, Section::Manifest)?;
+        let body = self.body(&table, section)?;
         if version.is_none() {
             return Err(self.error(0..0, &format!("`version` is missing; start the file with `version = {VERSION}`")));
         }
         Ok(body)
     }
 
-    /// Parses a `host.toml` into its floor, its ceiling and its egress settings.
-    pub fn host(&self) -> Result<(Body, Body, EgressSettings), Error> {
-        let mut floor = Body::default();
-        let mut ceiling = Body::default();
-        let mut egress = EgressSettings::default();
+    /// Parses a `host.toml` into its tables.
+    pub fn host(&self) -> Result<HostFile, Error> {
+        let mut file = HostFile::default();
         for (key, value) in &self.table()? {
             match key.get_ref().as_ref() {
                 "version" => self.check_version(value)?,
-                "floor" => floor = self.body(self.as_table("floor", value)?, Section::Floor)?,
-                "ceiling" => ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
-                "egress" => egress = self.egress(self.as_table("egress", value)?)?,
+                "floor" => file.floor = self.body(self.as_table("floor", value)?, Section::Floor)?,
+                "ceiling" => file.ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
+                "egress" => file.egress = self.egress(self.as_table("egress", value)?)?,
+                "approvals" => file.approvers_only = self.approvals(self.as_table("approvals", value)?)?,
                 other => {
-                    let advice = suggest(other, ["version", "floor", "ceiling", "egress"]);
+                    let advice = suggest(other, ["version", "floor", "ceiling", "egress", "approvals"]);
                     return Err(self.error(key.span(), &format!("unknown key `{other}`; {advice}")));
                 }
             }
         }
-        Ok((floor, ceiling, egress))
+        Ok(file)
     }
 
     /// Parses a group of guards.
@@ -91,6 +100,8 @@ impl Source {
     fn set(&self, body: &mut Body, key: &str, field: Field, value: &Value) -> Result<(), Error> {
         match field {
             Field::Version => {}
+            Field::Agent => body.is_agent = true,
+            Field::Detect => body.detect = self.names(key, value, check_detected)?,
             Field::Extends => body.extends = self.entries(key, value)?,
             Field::List(kind) => {
                 body.lists.insert(kind, self.entries(key, value)?);
@@ -133,8 +144,19 @@ fn check_verb(name: &str) -> Result<(), String> {
     }
 }
 
+fn check_detected(name: &str) -> Result<(), String> {
+    if DETECTED.contains(&name) {
+        Ok(())
+    } else {
+        Err(format!("agsh cannot detect `{name}`; {}", suggest(name, DETECTED)))
+    }
+}
+
 fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
     let name = format!("{prefix}{key}");
+    if name == "agent" {
+        return "only a role can describe an agent; save this as ~/.config/agsh/roles/NAME.toml".into();
+    }
     if key.contains('.') {
         return format!("unknown key \"{key}\"; write it without quotes");
     }
@@ -148,6 +170,15 @@ fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
         _ => suggest(key, beside),
     };
     format!("unknown key `{name}`; {advice}")
+}
+
+/// The parsed content of a `host.toml`.
+#[derive(Clone, Default)]
+pub struct HostFile {
+    pub floor: Body,
+    pub ceiling: Body,
+    pub egress: EgressSettings,
+    pub approvers_only: bool,
 }
 
 /// The parsed content of a manifest, a role, a group of guards, a floor or a ceiling.
@@ -164,6 +195,16 @@ pub struct Body {
     pub limits: Limits,
     pub model: Option<Model>,
     pub engine: Option<Box<Self>>,
+    /// Whether the role has an `[agent]` table. `agsh-agents` reads it.
+    pub is_agent: bool,
+    /// The kinds of rules that the run's caller works out on this machine.
+    pub detect: Vec<String>,
+}
+
+impl Body {
+    pub fn has_cache(&self) -> bool {
+        self.detect.iter().any(|name| name == "caches")
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -175,6 +216,8 @@ enum Field {
     Http,
     Model,
     Engine,
+    Agent,
+    Detect,
     EnvPass,
     EnvSet,
     MessagesSend,
@@ -185,6 +228,7 @@ enum Field {
 #[derive(Clone, Copy)]
 enum Section {
     Manifest,
+    Role,
     Engine,
     Floor,
     Ceiling,
@@ -206,14 +250,16 @@ impl Section {
             }
             (_, Field::List(kind)) if kind.is_only_for_guards() => false,
             (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
-            (Self::Manifest, _)
+            (section, Field::Agent) => matches!(section, Self::Role),
+            (Self::Manifest | Self::Role, _)
             | (_, Field::Limit(_))
             | (Self::Ceiling, Field::Verbs | Field::Http | Field::List(Kind::Unguard)) => true,
             (Self::Floor, Field::List(kind)) => kind.restricts() && kind != Kind::Vetted,
             (Self::Ceiling, Field::List(kind)) => kind.grants() && !matches!(kind, Kind::Private | Kind::Listing),
             _ => false,
         };
-        let tables = [("model", Field::Model), ("engine", Field::Engine)];
+        let tables =
+            [("model", Field::Model), ("engine", Field::Engine), ("agent", Field::Agent), ("detect", Field::Detect)];
         top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).chain(tables).filter(allowed).collect()
     }
 }

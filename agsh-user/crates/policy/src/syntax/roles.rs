@@ -47,10 +47,14 @@ impl Roles {
         let unknown =
             || format!("there is no role `{name}`; {}", suggest(name, names(home).iter().map(String::as_str)));
         let source = source.ok_or_else(|| error_at(unknown()))?;
-        let body = source.manifest()?;
+        let body = source.role()?;
         self.add_extended(&source, &body, home)?;
         self.files.push((source, body));
         Ok(())
+    }
+
+    pub fn exists(name: &str, home: &Home) -> bool {
+        names(home).contains(name)
     }
 
     pub fn add_extended(&mut self, source: &Source, body: &Body, home: &Home) -> Result<(), Error> {

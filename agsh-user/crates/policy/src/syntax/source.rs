@@ -66,6 +66,14 @@ impl Source {
         Self::received("manifest", &text)
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Returns the file's name and its text.
     pub fn into_parts(self) -> (String, String) {
         (self.name, self.text)

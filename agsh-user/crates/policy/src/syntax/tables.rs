@@ -1,4 +1,5 @@
-//! Reads the tables that are not lists of rules: each `[[net.http]]`, `[model]`, and a host's `[egress]`.
+//! Reads the tables that are not lists of rules: each `[[net.http]]`, `[model]`, and a host's `[egress]` and
+//! `[approvals]`.
 
 use std::ops::Range;
 
@@ -85,6 +86,10 @@ impl Source {
             reason: text("reason", MAX_REASON_BYTES)?,
             ..HttpRuleSpec::default()
         };
+        let scheme = written.url.split_once("://").map(|(scheme, _)| scheme.to_ascii_lowercase());
+        if written.secret.is_some() && matches!(scheme.as_deref(), Some("http" | "ws")) {
+            return Err(self.error(url.span(), "a secret is never sent in clear text; use https://"));
+        }
         Ok((written, url.span()))
     }
 
@@ -105,6 +110,13 @@ impl Source {
             || self.error(value.span(), "`name` is missing; write the name by which the server knows the model");
         let name = self.string("name", table.get("name").ok_or_else(missing)?, MAX_RULE_BYTES)?;
         Server::new(name.into(), written).map_err(|problem| self.error(url, &format!("in `{key}`: {problem}")))
+    }
+
+    /// Returns whether only approvers may decide requests.
+    pub(crate) fn approvals(&self, table: &DeTable) -> Result<bool, Error> {
+        self.check_keys("approvals", table, ["approvers_only"])?;
+        let Some(value) = table.get("approvers_only") else { return Ok(false) };
+        value.get_ref().as_bool().ok_or_else(|| self.type_error("approvers_only", value, "true or false"))
     }
 
     pub(crate) fn egress(&self, table: &DeTable) -> Result<EgressSettings, Error> {

@@ -1,0 +1,68 @@
+//! Adds the rules that depend on this machine to a run's roles: those of each `[agent]` table, and of `detect`.
+
+use agsh_agents::{Agent, Login};
+use agsh_base::text;
+use agsh_manifest::{CACHE_VARIABLE, Files};
+use agsh_policy::Body;
+use agsh_project::amend::ManifestFile;
+use agsh_project::{Project, caches, programs};
+
+/// What was found on this machine for one run.
+#[derive(Default)]
+pub(crate) struct Detected {
+    project: Option<Project>,
+    pub agents: Vec<Agent>,
+    /// The file to which the user can add rights at the prompt.
+    pub manifest_file: Option<ManifestFile>,
+    has_caches: bool,
+}
+
+impl Detected {
+    /// Adds the rules to `files`. It changes nothing that a run uses.
+    pub(crate) fn add_to(files: &mut Files, project: Project) -> anyhow::Result<Self> {
+        let wants = |name: &str| files.bodies().any(|body| body.detect.iter().any(|listed| listed == name));
+        let mut detected = Self { has_caches: wants("caches"), ..Self::default() };
+        let mut added = Vec::new();
+        if wants("programs") {
+            added.push(programs::rules(&project).into_role("your PATH")?);
+        }
+
+        // With `[model]`, the agent uses the gateway and needs no login of its own.
+        let wants_logins = files.bodies().all(|body| body.model.is_none());
+        let has_engine = files.bodies().any(|body| body.engine.is_some());
+        for (role, _) in files.roles.iter().filter(|(_, body)| body.is_agent) {
+            let agent = Agent::find(role, &project, wants_logins)?;
+            let (source, body) = agent.rules().into_role(&format!("the agent {}", agent.program))?;
+            added.push((
+                source,
+                if has_engine { Body { engine: Some(Box::new(body)), ..Body::default() } } else { body },
+            ));
+            detected.agents.push(agent);
+        }
+
+        if detected.has_caches {
+            let cache = project.cache()?;
+            added.push(caches::rules(&cache).into_role("the project's cache")?);
+            let bodies = files.roles.iter_mut().chain(&mut files.manifest).map(|(_, body)| body);
+            for value in bodies.filter(|body| body.has_cache()).flat_map(|body| body.env_set.values_mut()) {
+                *value = value.replace(CACHE_VARIABLE, &text::from_os(&cache));
+            }
+        }
+        files.roles.extend(added);
+        Ok(Self { project: Some(project), ..detected })
+    }
+
+    /// Creates the directories and files that the added rules name.
+    pub(crate) fn prepare(&self) -> anyhow::Result<()> {
+        let Some(project) = &self.project else { return Ok(()) };
+        if self.has_caches {
+            caches::prepare(project)?;
+        }
+        self.agents.iter().try_for_each(Agent::prepare_state)
+    }
+
+    /// Takes the logins that the caller must lend to the run.
+    pub(crate) fn take_logins(&mut self) -> Vec<Login> {
+        self.agents.iter_mut().flat_map(|agent| std::mem::take(&mut agent.logins)).collect()
+    }
+}

@@ -1,0 +1,18 @@
+//! Works out what a project needs on this machine, and keeps what agsh remembers of the project for its user.
+//!
+//! This runs as the user, outside the sandbox. Nothing that a run can write may decide what is granted here.
+#![forbid(unsafe_code)]
+
+pub mod amend;
+pub mod caches;
+mod installation;
+pub mod programs;
+mod project;
+mod rules;
+pub mod starter;
+mod state;
+pub mod trust;
+
+pub use crate::project::Project;
+pub use crate::rules::Rules;
+pub use crate::state::StateDirectory;
