@@ -7,36 +7,11 @@ import subprocess
 import pytest
 
 from support.agsh import eventually
+from support.terminal import Terminal
 
 pytestmark = [pytest.mark.long, pytest.mark.slow("oldest")]
 
 RUN = "agsh run --role engineer --user alice --"
-
-
-class Terminal:
-    def __init__(self, workspace):
-        self.socket = workspace / "tmux"
-        shell = "env PS1='outer$ ' bash --norc"
-        self.tmux("-f", "/dev/null", "new-session", "-d", "-x", "120", "-y", "40", "-c", workspace, shell)
-        self.expect(r"outer\$$")
-
-    def tmux(self, *args):
-        return subprocess.check_output(["tmux", "-S", self.socket, *args], text=True)
-
-    def press(self, *keys):
-        self.tmux("send-keys", *keys)
-
-    def enter(self, line):
-        self.press("-l", line + "\r")
-
-    def screen(self):
-        return "\n".join(line.rstrip() for line in self.tmux("capture-pane", "-pJ").rstrip().splitlines())
-
-    def expect(self, pattern):
-        try:
-            return eventually(lambda: re.search(pattern, self.screen()), f"the screen matches {pattern}")
-        except AssertionError as error:
-            raise AssertionError(f"{error}:\n{self.screen()}") from None
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ use agsh_base::binary::Binary;
 use agsh_base::{atomic_file, text};
 use agsh_policy::http::placeholder;
 use agsh_policy::{HttpRule, HttpRuleSpec, Source, Target};
-use agsh_project::{Project, Rules, StateDirectory, programs};
+use agsh_project::{PRIVATE_NETWORKS, Project, Rules, StateDirectory, programs};
 use agsh_sys::path::normalize;
 use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Map, Value};
@@ -21,9 +21,6 @@ use crate::table::{AgentTable, FileTable, LoginTable, Role};
 
 /// The format version of the record of the settings that were last copied.
 const COPIED_FORMAT: u32 = 1;
-/// A base URL that the user has set may lead to these, as a company's gateway does.
-const PRIVATE_NETWORKS: [&str; 6] =
-    ["10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "[fc00::]/7"];
 
 pub struct Agent {
     /// The name of the role that describes it.

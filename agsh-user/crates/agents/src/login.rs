@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_policy::Origin;
 use agsh_policy::http::placeholder;
+use agsh_project::registries::Token;
 use anyhow::Context as _;
 use serde_json::Value;
 
@@ -18,6 +19,8 @@ pub(crate) enum Place {
     Variable(String),
     /// A field of a file, which is read anew each time, since the agent may refresh it outside agsh.
     Field { file: PathBuf, pointer: String },
+    /// A package manager's settings.
+    Registry(Box<Token>),
 }
 
 /// It does not implement `Debug`, so that no message can print it.
@@ -25,7 +28,7 @@ pub struct Login {
     /// The name of its secret.
     pub name: String,
     pub origins: Vec<Origin>,
-    /// Empty for a bearer token.
+    /// The header whose whole value it is. Empty for a bearer token.
     pub header: String,
     /// Where the agent refreshes this login. Empty for a key.
     pub token_url: String,
@@ -43,11 +46,25 @@ fn read(file: &Path) -> anyhow::Result<Value> {
     read.with_context(|| format!("cannot read {}", file.display()))
 }
 
+impl From<Token> for Login {
+    fn from(token: Token) -> Self {
+        Self {
+            name: token.name.clone(),
+            origins: vec![token.origin.clone()],
+            header: if token.is_bearer { String::new() } else { "authorization".into() },
+            token_url: String::new(),
+            place: Place::Registry(token.into()),
+            refresh: None,
+        }
+    }
+}
+
 impl Login {
     /// Returns the current key or access token.
     pub fn value(&self) -> anyhow::Result<String> {
         match &self.place {
             Place::Variable(value) => Ok(value.clone()),
+            Place::Registry(token) => token.value(),
             Place::Field { file, pointer } => {
                 let value = read(file)?.pointer(pointer).and_then(Value::as_str).map(|value| value.trim().to_owned());
                 value.with_context(|| format!("{} no longer has it; log in again outside the run", file.display()))

@@ -1,10 +1,15 @@
 //! Adds the rules that depend on this machine to a run's roles: those of each `[agent]` table, and of `detect`.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+
 use agsh_agents::{Agent, Login};
 use agsh_base::text;
 use agsh_manifest::{CACHE_VARIABLE, Files};
 use agsh_policy::Body;
 use agsh_project::amend::ManifestFile;
+use agsh_project::keys::Keys;
+use agsh_project::registries::{self, Token};
 use agsh_project::{Project, caches, programs};
 
 /// What was found on this machine for one run.
@@ -14,17 +19,36 @@ pub(crate) struct Detected {
     pub agents: Vec<Agent>,
     /// The file to which the user can add rights at the prompt.
     pub manifest_file: Option<ManifestFile>,
+    pub warnings: Vec<String>,
     has_caches: bool,
+    /// The package managers' settings, by their names in the cache directory.
+    cache_files: BTreeMap<String, String>,
+    tokens: Vec<Token>,
+    keys: Option<Keys>,
 }
 
 impl Detected {
     /// Adds the rules to `files`. It changes nothing that a run uses.
     pub(crate) fn add_to(files: &mut Files, project: Project) -> anyhow::Result<Self> {
         let wants = |name: &str| files.bodies().any(|body| body.detect.iter().any(|listed| listed == name));
-        let mut detected = Self { has_caches: wants("caches"), ..Self::default() };
+        let mut detected = Self { has_caches: wants("caches") || wants("registries"), ..Self::default() };
         let mut added = Vec::new();
         if wants("programs") {
             added.push(programs::rules(&project).into_role("your PATH")?);
+        }
+        if wants("registries") {
+            let roles = files.roles.iter().filter_map(|(source, _)| Path::new(source.name()).file_stem()?.to_str());
+            let found = registries::find(&project, &roles.collect::<Vec<_>>())?;
+            added.push(found.rules.into_role("your package managers' settings")?);
+            detected.cache_files = found.files;
+            detected.tokens = found.tokens;
+            detected.warnings.extend(found.warnings);
+        }
+        if wants("key_agents") {
+            let mut keys = Keys::find(&project)?;
+            added.push(std::mem::take(&mut keys.rules).into_role("your key agents")?);
+            detected.warnings.append(&mut keys.warnings);
+            detected.keys = Some(keys);
         }
 
         // With `[model]`, the agent uses the gateway and needs no login of its own.
@@ -56,13 +80,15 @@ impl Detected {
     pub(crate) fn prepare(&self) -> anyhow::Result<()> {
         let Some(project) = &self.project else { return Ok(()) };
         if self.has_caches {
-            caches::prepare(project)?;
+            caches::prepare(project, &self.cache_files)?;
         }
+        self.keys.iter().try_for_each(Keys::prepare)?;
         self.agents.iter().try_for_each(Agent::prepare_state)
     }
 
     /// Takes the logins that the caller must lend to the run.
     pub(crate) fn take_logins(&mut self) -> Vec<Login> {
-        self.agents.iter_mut().flat_map(|agent| std::mem::take(&mut agent.logins)).collect()
+        let of_agents = self.agents.iter_mut().flat_map(|agent| std::mem::take(&mut agent.logins));
+        of_agents.chain(self.tokens.drain(..).map(Login::from)).collect()
     }
 }

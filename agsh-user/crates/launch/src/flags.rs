@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
+use agsh_base::text;
 use agsh_ipc::run::Tier;
 use agsh_manifest::Files;
 use agsh_manifest::seal::{self, Request};
@@ -226,7 +227,7 @@ impl PolicyFlags {
             sealed.allow_named_repository(url)?;
         }
         sealed.recording = self.record;
-        for warning in warnings {
+        for warning in detected.warnings.iter().map(|warning| text::printable(warning)).chain(warnings) {
             eprintln!("agsh: warning: {warning}");
         }
         let is_default =

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::home::{Home, USER_CONFIG};
 use agsh_base::text;
+use agsh_common::rights::Rights;
 use agsh_git::repository;
 use agsh_policy::error::Error;
 use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
-    Author, Body, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule, SealedManifest,
+    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule, SealedManifest,
     Source, Survey, linked, validate,
 };
 use agsh_sys::path::normalize;
@@ -51,7 +52,7 @@ pub fn seal_files(
     let limits = files.limits();
     let files: Vec<_> = files.roles.into_iter().chain(files.manifest).collect();
     let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
-    if let Some(files) = engine_files(&files, home)? {
+    if let Some(files) = engine_files(&files, &sealed, home)? {
         let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
         engine.env_set = sealed.env_set.clone().into_iter().chain(engine.env_set).collect();
         sealed.engine = Some(Box::new(engine));
@@ -253,12 +254,15 @@ fn expand_env_set<'a>(
 
 /// Returns the sources of the engine's manifest: the role `base`, the denies and `env.pass` of `files`, and their
 /// `[engine]` tables. Returns `None` if no file has an `[engine]` table.
-fn engine_files(files: &[(Source, Body)], home: &Home) -> Result<Option<Vec<(Source, Body)>>, Error> {
+fn engine_files(files: &[(Source, Body)], verbs: &SealedManifest, home: &Home) -> Result<Option<Vec<(Source, Body)>>, Error> {
     if files.iter().all(|(_, body)| body.engine.is_none()) {
         return Ok(None);
     }
     let mut base = Roles::default();
     base.add("base", home, &Error::Invalid)?;
+    if Evaluator::new(verbs.clone())?.decide_on_host(&verbs.workspace, Rights::READ).allowed {
+        base.add("instructions", home, &Error::Invalid)?;
+    }
     let inherited = files.iter().map(|(source, body)| {
         let lists = body.lists.clone().into_iter().filter(|(kind, _)| !kind.grants()).collect();
         (source.clone(), Body { lists, env_pass: body.env_pass.clone(), ..Body::default() })

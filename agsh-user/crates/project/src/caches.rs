@@ -1,6 +1,7 @@
 //! `detect = ["caches"]`: a directory for package managers' caches that lasts between a project's runs. It is never the
 //! user's own cache, from which they would later install outside the sandbox.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Context as _;
@@ -13,7 +14,8 @@ pub fn rules(cache: &Path) -> Rules {
     Rules { write: [cache.into()].into(), exec: [cache.into()].into(), ..Rules::default() }
 }
 
-pub fn prepare(project: &Project) -> anyhow::Result<()> {
+/// Creates the directory, with `files` in it.
+pub fn prepare(project: &Project, files: &BTreeMap<String, String>) -> anyhow::Result<()> {
     let cache = project.cache()?;
     let prepare = || {
         let directory = StateDirectory::open(&cache)?;
@@ -24,7 +26,7 @@ pub fn prepare(project: &Project) -> anyhow::Result<()> {
                 directory.link(&format!("cargo/{name}"), &cargo.join(name))?;
             }
         }
-        std::io::Result::Ok(())
+        files.iter().try_for_each(|(name, text)| directory.write(name, text))
     };
     prepare().with_context(|| format!("cannot prepare {}", cache.display()))
 }

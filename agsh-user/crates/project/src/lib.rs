@@ -6,13 +6,16 @@
 pub mod amend;
 pub mod caches;
 mod installation;
+pub mod keys;
 pub mod programs;
 mod project;
+pub mod registries;
 mod rules;
 pub mod starter;
 mod state;
+mod tool;
 pub mod trust;
 
 pub use crate::project::Project;
-pub use crate::rules::Rules;
+pub use crate::rules::{PRIVATE_NETWORKS, Rules};
 pub use crate::state::StateDirectory;

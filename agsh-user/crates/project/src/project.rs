@@ -11,6 +11,7 @@ use anyhow::ensure;
 const HASH_DIGITS: usize = 16;
 const MAX_NAME_CHARS: usize = 24;
 
+#[derive(Clone)]
 pub struct Project {
     /// A real path.
     pub workspace: PathBuf,
@@ -42,6 +43,19 @@ impl Project {
         // The run is granted this directory, so a link here would choose what it is granted.
         ensure!(real_path(&directory) == directory, "{} leads through a link; remove the link", directory.display());
         Ok(directory)
+    }
+
+    /// Returns the user's variables, without those that name a place where a run could have put settings or code.
+    pub(crate) fn variables_outside_workspace(&self) -> BTreeMap<String, String> {
+        let is_outside = |value: &String| {
+            let mut words = value.split([':', ' ', '=']).map(Path::new).filter(|word| word.is_absolute());
+            !value.contains(&*self.workspace.to_string_lossy())
+                && words.all(|word| !real_path(word).starts_with(&self.workspace))
+        };
+        let mut variables = self.variables.clone();
+        variables.retain(|_, value| is_outside(value));
+        variables.insert("HOME".into(), text::from_os(&self.home));
+        variables
     }
 
     /// Returns the value of one of the user's variables, unless it is empty.

@@ -6,6 +6,10 @@ use std::path::PathBuf;
 use agsh_policy::{Body, HttpRule, Pattern, Source};
 use serde_json::json;
 
+/// An address that the user has set may lead to these, as a company's gateway or registry does.
+pub const PRIVATE_NETWORKS: [&str; 6] =
+    ["10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "[fc00::]/7"];
+
 #[derive(Default)]
 pub struct Rules {
     pub read: BTreeSet<PathBuf>,
@@ -23,7 +27,7 @@ impl Rules {
     /// `name` stands in place of a file's name wherever a rule is cited.
     pub fn into_role(self, name: &str) -> anyhow::Result<(Source, Body)> {
         let literals =
-            |paths: &BTreeSet<PathBuf>| Vec::from_iter(paths.iter().map(|path| Pattern::literal(path).to_string()));
+            |paths: &BTreeSet<PathBuf>| paths.iter().map(|path| Pattern::literal(path).to_string()).collect::<Vec<_>>();
         let manifest = json!({
             "version": 1,
             "unguard": literals(&self.unguard),

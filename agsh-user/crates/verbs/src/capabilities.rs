@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use agsh_api::proto::{self, CapabilityRequest};
+use agsh_api::proto::CapabilityRequest;
 use agsh_api::verb_spec::Object;
 use agsh_base::text;
 use schemars::JsonSchema;

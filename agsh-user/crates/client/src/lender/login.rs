@@ -18,6 +18,7 @@ pub(crate) fn describe_secret(login: &Login) -> proto::Secret {
         name: login.name.clone(),
         origins: login.origins.iter().map(ToString::to_string).collect(),
         header: login.header.clone(),
+        scheme: if login.header.is_empty() { "bearer" } else { "raw" }.into(),
         token_url: login.token_url.clone(),
         ..proto::Secret::default()
     }
