@@ -133,9 +133,13 @@ class User:
         self.agsh, self.agent, self.server, self.name = agsh, agent, server, name
         files = {path: it if isinstance(it, str) else json.dumps(it) for path, it in agent.home(server).items()}
         files[".gitconfig"] = "[user]\nname = Me\nemail = me@example.org\n"
+        # npm and pipx leave the programs so.
+        packages = Path(os.environ["AGSH_NODE_MODULES"]).parent
+        directories = [top / "home/.local/bin", packages / "node_modules/.bin", packages / "agents/node_modules/.bin"]
+        files[".local/bin/aider"] = f"#!{packages}/venv-aider/bin/python\nimport aider.main\nexit(aider.main.main())\n"
         self.home = populate(top / "home", files, name)
         self.workspace = populate(self.home / "project", FILES, name)
-        self.env = {"HOME": str(self.home), "PATH": f"{os.environ['AGSH_AGENTS_PATH']}:{agsh.env['PATH']}"}
+        self.env = {"HOME": str(self.home), "PATH": ":".join(map(str, [*directories, agsh.env["PATH"]]))}
         self.git("init", "-q")
         self.git("add", ".")
         self.git("commit", "-qm", "Start")

@@ -26,6 +26,7 @@ pub const PYTHON: &str = "/opt/guest/python/venv/bin/python";
 /// On the kernel's command line, this makes systemd the first process.
 pub const WITH_SYSTEMD: &str = "guest_init=systemd";
 const OLD_MCP_PYTHON: &str = "/opt/guest/python/venv-old-mcp/bin/python";
+const NODE_MODULES: &str = "/opt/guest/python/node_modules";
 const STDLIB: &str = "/usr/lib/python3.11";
 const TOOLCHAIN: &str = "/opt/guest/toolchain";
 
@@ -130,6 +131,7 @@ impl Guest<'_> {
         ];
         if self.tools.old_mcp_venv.is_some() {
             variables.push(("AGSH_PYTHON_OLD_MCP", OLD_MCP_PYTHON.to_owned()));
+            variables.push(("AGSH_NODE_MODULES", NODE_MODULES.to_owned()));
         }
 
         let shared: Vec<_> = shared.iter().map(|(place, source)| format!("{place} {}", source.display())).collect();
@@ -154,10 +156,12 @@ impl Guest<'_> {
         make_ext4(&files, &disk)
     }
 
-    /// A read-only disk with the virtual environments and Python's own library, which import slowly over 9p.
+    /// A read-only disk with the virtual environments, Python's own library and node's packages, which load slowly over 9p.
     fn libraries(&self) -> Result<PathBuf> {
         let mut sources = vec![("stdlib", PathBuf::from(STDLIB)), ("venv", self.tools.venv()?)];
         sources.extend(self.tools.old_mcp_venv.clone().map(|venv| ("venv-old-mcp", venv)));
+        sources.extend(self.tools.node_modules.clone().map(|modules| ("node_modules", modules)));
+        sources.extend(self.tools.for_guests.clone());
         // An upgrade or a new package replaces entries of this directory, and so changes its time.
         let upgraded = fs::metadata(STDLIB).and_then(|stdlib| stdlib.modified()).context("cannot find Python 3.11")?;
         let entry = self.tools.cache.entry("python-disk", (&sources, upgraded), |entry| {

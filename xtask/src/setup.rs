@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
@@ -15,6 +16,9 @@ use crate::{apt, qemu, toolchain};
 const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 /// An SDK from the era of MCP in which a session began with `initialize`, and an engine that needs it.
 const OLD_MCP: &str = "hermes-agent[mcp]==0.19.0\nmcp==1.26.0\n";
+/// The agents that only `slow-test agents` runs. Codex is in `package.json`.
+const NPM_AGENTS: [&str; 3] = ["@anthropic-ai/claude-code@2.1.358", "@google/gemini-cli@0.72.0", "opencode-ai@1.19.5"];
+const AIDER: &str = "aider-chat==0.86.2\n";
 
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
 const DEMO_PACKAGES: &[&str] =
@@ -38,6 +42,21 @@ const TEST_PACKAGES: &[&str] = &[
     "tmux",
     "tzdata",
     "xfsprogs",
+];
+/// The toolchains of `slow-test projects`, and the plug-ins that its Maven registry serves.
+const PROJECT_PACKAGES: &[&str] = &[
+    "default-jdk-headless",
+    "gnupg",
+    "golang-go",
+    "junit4",
+    "libmaven-compiler-plugin-java",
+    "libmaven-resources-plugin-java",
+    "libsurefire-java",
+    "maven",
+    "openssh-client",
+    "openssh-server",
+    "pre-commit",
+    "wget",
 ];
 
 /// What to set up for. Each tier includes those before it.
@@ -63,6 +82,8 @@ pub struct Tools {
     pub old_mcp_venv: Option<PathBuf>,
     /// What `package.json` lists, in `Tier::Tests`.
     pub node_modules: Option<PathBuf>,
+    /// Further directories for guests, each with its name there.
+    pub for_guests: Vec<(&'static str, PathBuf)>,
 }
 
 impl Tools {
@@ -91,7 +112,24 @@ impl Tools {
         };
         let ((), (qemu, venv, old_mcp_venv, node_modules)) =
             both(|| toolchain::install_bpf_linker(&cache), install_the_rest)?;
-        Ok(Self { checkout, cache, qemu, venv, old_mcp_venv, node_modules })
+        Ok(Self { checkout, cache, qemu, venv, old_mcp_venv, node_modules, for_guests: Vec::new() })
+    }
+
+    pub fn with_agents(mut self) -> Result<Self> {
+        let from_npm = || {
+            self.cache.entry("agents", NPM_AGENTS, |directory| {
+                progress(format_args!("Installing agents in {}", directory.display()));
+                // Their install scripts put the program for this processor in place.
+                npm("install", directory).arg("--prefix").arg(directory).args(NPM_AGENTS).run()
+            })
+        };
+        let (agents, aider) = both(from_npm, || make_venv(&self.cache, "venv-aider", AIDER))?;
+        self.for_guests.extend([("agents", agents), ("venv-aider", aider)]);
+        Ok(self)
+    }
+
+    pub fn install_toolchains(&self) -> Result<()> {
+        apt::install(&self.cache, PROJECT_PACKAGES)
     }
 
     pub fn qemu(&self) -> Result<&Path> {
@@ -144,13 +182,15 @@ fn install_node_modules(cache: &Cache, checkout: &Checkout) -> Result<PathBuf> {
     let directory = cache.entry("node", &files, |directory| {
         progress(format_args!("Installing Node packages in {}", directory.display()));
         files.iter().try_for_each(|(name, text)| fs::write(directory.join(name), text))?;
-        command("npm")
-            .args(["ci", "--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error"])
-            .current_dir(directory)
-            .stdout(std::io::stderr())
-            .run()
+        npm("ci", directory).arg("--ignore-scripts").run()
     })?;
     Ok(directory.join("node_modules"))
+}
+
+fn npm(action: &str, directory: &Path) -> Command {
+    let mut npm = command("npm");
+    npm.args([action, "--no-audit", "--no-fund", "--loglevel=error"]).current_dir(directory).stdout(std::io::stderr());
+    npm
 }
 
 pub fn make_venv(cache: &Cache, name: &str, requirements: &str) -> Result<PathBuf> {

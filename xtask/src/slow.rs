@@ -38,8 +38,10 @@ enum Suite {
     Long,
     /// The tests of the hooks on every kernel, with and without `bpf` in the LSM list
     Kernels,
-    /// A real agent program as an engine, in a guest
+    /// Real agents, by their own commands and as engines, in a guest
     Agents,
+    /// Real toolchains, registries, hooks and key agents under the manifest from `agsh init`, in a guest
+    Projects,
     /// The tests of files and processes from Python's own library, with and without a sandbox, in a guest
     Cpython,
     /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
@@ -59,7 +61,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Suite::Kernels => kernels(&tools, args),
         Suite::Agents => {
             tools.checkout.build()?;
-            in_guest(&tools, args, "", "true", "tests/agents")
+            in_guest(&tools.with_agents()?, args, "", "true", "tests/agents")
+        }
+        Suite::Projects => {
+            both(|| tools.install_toolchains(), || tools.checkout.build())?;
+            in_guest(&tools, args, "", "true", "tests/projects")
         }
         Suite::Cpython => {
             tools.checkout.build()?;
