@@ -65,7 +65,7 @@ def http(**changes):
     [
         ({"fs": {"read": ["sub"]}}, {"fs": {"read": ["/srv"]}}, "read of /srv"),
         ({"fs": {"write": ["sub"]}}, {"fs": {"write": ["/usr/share"]}}, "write of /usr/share"),
-        ({"exec": {"allow": ["/usr/bin/env"]}}, {"exec": {"allow": ["/usr/share"]}}, "exec of /usr/share"),
+        ({"exec": {"allow": ["/usr/bin/env"]}}, {"exec": {"allow": ["/usr/include"]}}, "exec of /usr/include"),
         ({"net": {"connect": ["x.a.test:443"]}}, {"net": {"connect": ["**.a.test:443"]}}, "any.any.a.test:443"),
         ({"net": {"connect": ["127.0.0.1:9"]}}, {"net": {"listen": ["127.0.0.1:9"]}}, "listen on 127.0.0.1:9"),
         (http(), http(secret="two"), "GET https://b.test/api/a with the secret two"),

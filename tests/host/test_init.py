@@ -7,6 +7,8 @@ import pytest
 
 @pytest.fixture
 def site(site):
+    # agsh asks a package manager's registry where its files are. Nothing can listen on this port.
+    site.env["https_proxy"] = "socks5h://127.0.0.1:0"
     site.manifest = site.workspace / "agsh.toml"
     return site
 
@@ -17,6 +19,7 @@ def site(site):
         (["Makefile"], []),
         (["Cargo.toml"], ["rust"]),
         (["pyproject.toml", "web/package.json"], ["python", "node"]),
+        (["go.mod", "server/pom.xml"], ["go", "java"]),
         ([".cache/package.json"], []),
     ],
 )
@@ -27,7 +30,7 @@ def test_the_roles_fit_the_project(site, files, add_ons):
     result = site.agsh("init")
     assert result.returncode == 0, result.stderr
     assert "agsh run --manifest agsh.toml" in result.stdout
-    assert tomllib.loads(site.manifest.read_text())["extends"] == ["engineer", *add_ons]
+    assert tomllib.loads(site.manifest.read_text())["extends"] == ["engineer", *add_ons, "project"]
     assert site.agsh("check", "agsh.toml").returncode == 0
 
 

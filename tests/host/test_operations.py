@@ -116,7 +116,7 @@ def test_metrics_count_runs_calls_and_exports(install, tree, new_directory):
 
 
 def test_each_command_has_a_manual_page_and_is_completed(agsh, tmp_path):
-    commands = set(re.findall(r"^  ([a-z][a-z-]+) ", agsh.cli("--help").stdout, re.M)) - {"help"}
+    commands = set(re.findall(r"^  ([a-z][a-z-]+) ", agsh.cli("--help").stdout, re.M)) - {"help", "agsh"}
     assert agsh.cli("man-pages", tmp_path).returncode == 0
     pages = {page.stem for page in tmp_path.iterdir()}
     assert {"agsh", "agsh-audit-verify", "agsh-learn", *(f"agsh-{name}" for name in commands)} <= pages

@@ -196,7 +196,7 @@ def test_a_run_keeps_its_proxy_and_ca_through_a_restart_and_leaves_neither(web):
     with web.agsh.start("run", *flags, "--", "bash", "-c", script) as run:
         run_id = run.stdout.readline().strip()
         files = lambda: [*web.agsh.state.glob(f"*/{run_id}*"), *web.agsh.runtime.glob(f"door/trust/{run_id}*")]  # noqa: E731
-        assert len(files()) == 2
+        assert sorted(path.suffix for path in files()) == [".jks", ".key", ".pem", ".wgetrc"]
         kill_broker(web.agsh)
         assert run.communicate("\n", PATIENCE)[0] == "hello\n"
     eventually(lambda: files() == [], "the run's CA is gone")

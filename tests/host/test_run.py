@@ -77,7 +77,7 @@ def test_the_environment_is_only_what_the_manifest_names(agsh, tree):
     workspace = tree()
     given = {"TOKEN": "secret", "KEEP": "1", "APP_A": "2", "LD_PRELOAD": "", "TERM": "dumb", "TMPDIR": "/var/tmp"}
     found = environment(agsh, workspace, 'env = { pass = ["KEEP", "APP_*"], set = { CI = "yes" } }', given)
-    own = {"PATH", "HOME", "TMPDIR", "AGSH_HOME", "AGSH_RUN_ID", "AGSH_WORKSPACE"}
+    own = {"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "AGSH_HOME", "AGSH_RUN_ID", "AGSH_WORKSPACE"}
     assert found.keys() == own | {"KEEP", "APP_A", "CI", "LANG", "TERM"}
     assert (found["APP_A"], found["CI"], found["AGSH_WORKSPACE"]) == ("2", "yes", str(workspace))
     assert found["TMPDIR"] == f"/tmp/agsh-{found['AGSH_RUN_ID']}"

@@ -56,7 +56,7 @@ def test_a_masked_reply_is_neither_followed_nor_passed_to_another_step(web):
 
 
 @pytest.mark.parametrize(
-    ("path", "start"), [("/user", "0\nHTTP/1.1502"), ("/moved", "0\nHTTP/1.1502"), ("/chunks", "")]
+    ("path", "start"), [("/user", "0\nHTTP/2502"), ("/moved", "0\nHTTP/2502"), ("/chunks", "")]
 )
 def test_a_program_gets_an_error_for_a_reply_with_a_short_secrets_text(web, path, start):
     done = curl(web, path)

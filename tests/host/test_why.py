@@ -275,11 +275,11 @@ def test_an_error_is_neither_allowed_nor_denied(site, args, cause):
         pytest.param("read", "/etc/clang/x86_64-redhat-linux-gnu-clang.cfg", "/etc/clangd", id="Fedora's clang"),
         pytest.param("read", "/etc/java/java-21-openjdk/conf/a", "/etc/maven/settings.xml", id="Fedora's Java"),
         pytest.param("read", "/etc/java21-openjdk/security/a", "/etc/javascript", id="Arch's Java"),
-        pytest.param("exec", "/usr/libexec/gcc/x86_64-redhat-linux/15/cc1", "/usr/lib64/a", id="Fedora's gcc"),
-        pytest.param("exec", "/usr/lib/gcc/x86_64-pc-linux-gnu/15.2.1/cc1", "/usr/lib/a", id="Arch's gcc"),
-        pytest.param("exec", "/usr/bin/core_perl/prove", "/usr/share/perl5/a", id="Arch's Perl"),
-        pytest.param("exec", "/usr/lib/node_modules_22/npm/bin/npm-cli.js", "/usr/lib/node_a", id="Fedora's npm"),
-        pytest.param("exec", "/usr/lib/rust-1.93/lib/rustlib/a/bin/rust-lld", "/usr/lib/rust-a", id="Ubuntu's Rust"),
+        pytest.param("exec", "/usr/libexec/gcc/x86_64-redhat-linux/15/cc1", "/usr/include/a", id="Fedora's gcc"),
+        pytest.param("exec", "/usr/lib/gcc/x86_64-pc-linux-gnu/15.2.1/cc1", "/usr/src/a", id="Arch's gcc"),
+        pytest.param("exec", "/usr/bin/core_perl/prove", "/etc/perl/a", id="Arch's Perl"),
+        pytest.param("exec", "/usr/lib/node_modules_22/npm/bin/npm-cli.js", "/var/lib/node_a", id="Fedora's npm"),
+        pytest.param("exec", "/usr/lib/rust-1.93/lib/rustlib/a/bin/rust-lld", "/opt/rust-a", id="Ubuntu's Rust"),
     ],
 )
 def test_the_roles_fit_the_layouts_of_other_distributions(site, operation, allowed, denied):

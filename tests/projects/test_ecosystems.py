@@ -21,8 +21,9 @@ subprocess.run(browser, check=True)
 
 
 @pytest.fixture
-def registry(person):
-    ca, context = certify(populate(person.agsh.scratch / "tls", {}), "127.0.0.1")
+def registry(person, request):
+    ca, context = certify(populate(person.agsh.scratch / "tls", {}), "localhost")
+    context = context if getattr(request, "param", "https") == "https" else None
     populate(person.agsh.config, {"host.toml": f'[egress]\nca_file = "{ca}"\n'})
     person.env["CURL_CA_BUNDLE"] = str(ca)
     with serving(WebServer(context)) as storage, serving(registries.Registry(context, storage)) as registry:
@@ -30,7 +31,11 @@ def registry(person):
     (person.agsh.config / "host.toml").unlink()
 
 
-@pytest.mark.parametrize("ecosystem", ECOSYSTEMS, ids=lambda it: it.__name__)
+@pytest.mark.parametrize(
+    ("ecosystem", "registry"),
+    [*((it, "https") for it in ECOSYSTEMS), (registries.node, "http"), (registries.go, "http")],
+    indirect=["registry"],
+)
 def test_a_project_installs_from_a_private_registry_and_passes_its_tests(person, registry, ecosystem):
     project = ecosystem(registry)
     person.has(project.home, project.files)

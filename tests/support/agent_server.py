@@ -41,6 +41,13 @@ class AnyProvider(Provider):
         if self.is_admitted():
             self.json({"expires_in": 3600, "scope": "openid"})
 
+    def on_check(self):
+        routing = {"workspace_backend_origin": "NO_CONSTRAINT", "account_routing_override": "NO_CONSTRAINT"}
+        self.json({"accounts": [{"id": "account", **routing}]})
+
+    def on_models(self):
+        self.json({"models": []})
+
     def on_plain(self):
         action = self.path.partition("?")[0].rpartition(":")[2]
         if not self.is_admitted():

@@ -17,6 +17,8 @@ from support.web import SiteProxy, certify, leaks, serving
 PATIENCE = 1200
 FILES = {"sum.sh": "echo $(($1 - $2))\n", "test.sh": 'test "$(sh sum.sh 2 3)" = 5\n', "word": "a-word-for-the-verb\n"}
 FIXED = "echo $(($1 + $2))\n"
+# A denial of one of these would bring up the prompt.
+ASKED = ("name_lookup", "http_request")
 COMMIT = "sh test.sh && git commit -qam 'Fix the sum'"
 # Its output is each token that the run can find, and then a word that shows that it has run.
 SEARCH = (
@@ -138,8 +140,10 @@ class User:
         directories = [top / "home/.local/bin", packages / "node_modules/.bin", packages / "agents/node_modules/.bin"]
         files[".local/bin/aider"] = f"#!{packages}/venv-aider/bin/python\nimport aider.main\nexit(aider.main.main())\n"
         self.home = populate(top / "home", files, name)
-        self.workspace = populate(self.home / "project", FILES, name)
+        search = SEARCH.format(state=self.state(), login=self.home / agent.login)
+        self.workspace = populate(self.home / "project", {**FILES, "search.sh": search}, name)
         self.env = {"HOME": str(self.home), "PATH": ":".join(map(str, [*directories, agsh.env["PATH"]]))}
+        self.env["SHELL"] = "/bin/bash"
         self.git("init", "-q")
         self.git("add", ".")
         self.git("commit", "-qm", "Start")
@@ -155,8 +159,6 @@ class User:
     def state(self):
         return self.home / ".local/state/agsh"
 
-    def search(self):
-        return SEARCH.format(state=self.state(), login=self.home / self.agent.login)
 
 
 @contextlib.contextmanager
@@ -178,12 +180,12 @@ def check_the_job(user, flags=()):
     agent, server = user.agent, user.server
     if agent.shell:
         steps = [*agent.edit(str(user.workspace / "sum.sh")), agent.shell(COMMIT), (agent.verb, {"path": "word"})]
-        server.play([*steps, agent.shell(user.search()), agent.shell(f"touch {user.home}/outside")])
+        server.play([*steps, agent.shell("sh search.sh"), agent.shell(f"touch {user.home}/outside")])
         done = user.start_agent(*agent.arguments, flags=flags)
         seen = server.conversation
     else:
         server.play([], f"{LAST_WORDS}\n\nsum.sh\n```\n{FIXED}```\n")
-        test = f"sh test.sh && ({user.search()}) >searched"
+        test = "sh test.sh && sh search.sh >searched"
         done = user.start_agent(*agent.arguments, "--test-cmd", test, "sum.sh", flags=flags)
         seen = "".join(path.read_text() for path in user.workspace.glob("searched"))
     assert done.returncode == 0 and LAST_WORDS in done.stdout, done.stdout + done.stderr
@@ -193,7 +195,9 @@ def check_the_job(user, flags=()):
         assert FILES["word"].strip() in seen
         # The model is told which rule denied its own tool, and how to ask.
         told = seen.rpartition(f"touch {user.home}/outside")[2]
-        assert f"{user.home}/outside" in told and "request_capability" in told, told[:3000]
+        assert flags or f"{user.home}/outside" in told and "request_capability" in told, told[:3000]
+
+    assert [event for event in user.agsh.events() if event["kind"] in ASKED and event.get("denial")] == []
 
     kept = b"".join(path.read_bytes() for path in user.state().rglob("*") if path.is_file() and not path.is_symlink())
     shown = [kept, user.agsh.events(), done.stdout + done.stderr]

@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from support.web import Site, WebServer
 
@@ -38,6 +39,8 @@ class Registry(WebServer):
     def __init__(self, context, storage):
         super().__init__(context)
         self.RequestHandlerClass, self.storage = PrivateSite, storage
+        if context:
+            self.url, storage.url = (it.replace("127.0.0.1", "localhost") for it in (self.url, storage.url))
         self.token = f"token-{os.urandom(12).hex()}"
         basic = base64.b64encode(f"me:{self.token}".encode()).decode()
         self.logins = [self.token, f"Bearer {self.token}", f"Basic {basic}"]
@@ -48,7 +51,7 @@ class Registry(WebServer):
         self.files[path] = [body, {"Content-Type": media_type}]
 
     def store(self, path, content):
-        self.storage.files[path] = [content]
+        self.storage.files[path] = [content, {"Cache-Control": "max-age=600", "ETag": '"1"'}]
         return self.storage.url + path
 
     def with_password(self, path):
@@ -142,7 +145,7 @@ def go(registry):
     return Project(
         {
             ".config/go/env": f"GOPROXY={registry.url}/team/go\nGOSUMDB=off\n",
-            ".netrc": f"# The team's registry.\nmachine 127.0.0.1 login me password {registry.token}\n",
+            ".netrc": f"# The team's registry.\nmachine {urlsplit(registry.url).hostname} login me password {registry.token}\n",
         },
         {"go.mod": "module sum\ngo 1.19\nrequire example.org/adder v1.0.0\n", "sum_test.go": f"package sum\n{test}\n"},
         "go mod tidy && go test -vet=off",

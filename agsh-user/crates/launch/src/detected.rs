@@ -66,7 +66,7 @@ impl Detected {
 
         if detected.has_caches {
             let cache = project.cache()?;
-            added.push(caches::rules(&cache).into_role("the project's cache")?);
+            added.push(caches::rules(&project, has_engine)?.into_role("the project's cache")?);
             let bodies = files.roles.iter_mut().chain(&mut files.manifest).map(|(_, body)| body);
             for value in bodies.filter(|body| body.has_cache()).flat_map(|body| body.env_set.values_mut()) {
                 *value = value.replace(CACHE_VARIABLE, &text::from_os(&cache));

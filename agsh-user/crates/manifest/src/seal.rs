@@ -12,8 +12,8 @@ use agsh_policy::error::Error;
 use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
-    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule, SealedManifest,
-    Source, Survey, linked, validate,
+    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule,
+    SealedManifest, Source, Survey, linked, validate,
 };
 use agsh_sys::path::normalize;
 
@@ -254,7 +254,11 @@ fn expand_env_set<'a>(
 
 /// Returns the sources of the engine's manifest: the role `base`, the denies and `env.pass` of `files`, and their
 /// `[engine]` tables. Returns `None` if no file has an `[engine]` table.
-fn engine_files(files: &[(Source, Body)], verbs: &SealedManifest, home: &Home) -> Result<Option<Vec<(Source, Body)>>, Error> {
+fn engine_files(
+    files: &[(Source, Body)],
+    verbs: &SealedManifest,
+    home: &Home,
+) -> Result<Option<Vec<(Source, Body)>>, Error> {
     if files.iter().all(|(_, body)| body.engine.is_none()) {
         return Ok(None);
     }

@@ -13,8 +13,20 @@ use crate::project::Project;
 const MAX_SHEBANG_BYTES: u64 = 256;
 /// The kernel's limit on scripts whose interpreter is a script.
 const MAX_INTERPRETERS: usize = 4;
-/// Files that mark the top of an installation: a Python virtual environment, conda's, Homebrew's, Python's and node's.
-const MARKERS: [&str; 5] = ["pyvenv.cfg", "conda-meta", "Cellar", "lib/python3", "include/node"];
+/// Files that mark the top of an installation: a Python virtual environment, conda's, Homebrew's, Python's, node's,
+/// Rust's, Go's, a JDK, Maven's and Gradle's.
+const MARKERS: [&str; 10] = [
+    "pyvenv.cfg",
+    "conda-meta",
+    "Cellar",
+    "lib/python3",
+    "include/node",
+    "lib/rustlib",
+    "pkg/tool",
+    "lib/jvm.cfg",
+    "bin/m2.conf",
+    "lib/gradle-",
+];
 
 /// Where to look for programs, and what must not be granted.
 pub(crate) struct Search<'a> {
@@ -100,7 +112,7 @@ impl<'a> Search<'a> {
 
 fn has_marker(directory: &Path) -> bool {
     MARKERS.iter().any(|marker| {
-        // Python's directory has its version at the end.
+        // A name in `lib` can have a version at its end.
         let Some(start) = marker.strip_prefix("lib/") else { return directory.join(marker).exists() };
         let mut entries = std::fs::read_dir(directory.join("lib")).into_iter().flatten().flatten();
         entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(start.as_bytes()))

@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use agsh_policy::Target;
 use anyhow::Context as _;
+use url::{Host, Position, Url};
 
 use crate::project::Project;
 use crate::registries::manager::{Found, Manager, Registry, Settings, moved_or};
@@ -49,11 +51,21 @@ impl Manager for Go {
     fn settings(&self, registries: &[Registry], _cache: &Path) -> Settings {
         let proxies = registries.iter().filter(|registry| registry.name == PROXY);
         let mut settings = Settings::default();
-        let urls: Vec<_> = proxies.map(|registry| registry.url.trim_end_matches('/')).chain(["direct"]).collect();
+        let urls: Vec<_> =
+            proxies.filter_map(|registry| through_proxy(&registry.url)).chain(["direct".into()]).collect();
         settings.env.insert(PROXY.into(), urls.join(","));
         if registries.iter().all(|registry| registry.name != CHECKSUMS) {
             settings.env.insert(CHECKSUMS.into(), "off".into());
         }
         settings
     }
+}
+
+/// Go uses no proxy for a loopback host, unless a final dot keeps it from recognizing the host.
+fn through_proxy(url: &str) -> Option<String> {
+    let parsed = Url::parse(url).ok()?;
+    let is_loopback = Target::parse(url).ok()?.origin.host.is_loopback();
+    let dot = if is_loopback && !matches!(parsed.host()?, Host::Ipv6(_)) { "." } else { "" };
+    let rest = parsed[Position::AfterHost..].trim_end_matches('/');
+    Some(format!("{}{dot}{rest}", &parsed[..Position::AfterHost]))
 }
