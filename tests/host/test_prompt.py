@@ -43,8 +43,9 @@ def desk(web, tree):
     workspace = tree({"agsh.toml": manifest, "show.py": FULL_SCREEN})
     terminal = Terminal(workspace, web.agsh.env)
 
-    def run(script):
-        terminal.enter(shlex.join(["agsh", "run", *web.agsh.run_flags, "--manifest", "agsh.toml", "sh", "-c", script]))
+    def run(script, rest=""):
+        words = ["agsh", "run", *web.agsh.run_flags, "--manifest", "agsh.toml", "sh", "-c", script]
+        terminal.enter(shlex.join(words) + rest)
 
     def answer(digit):
         terminal.expect(READY)
@@ -107,6 +108,17 @@ def test_neither_keys_typed_ahead_nor_the_run_can_answer(desk, web):
     assert [request["status"] for request in requests(web.agsh).values()] == ["pending"]
     desk.answer("2")
     desk.expect(r"hello\nstatus 0\n")
+
+
+def test_a_run_cannot_hide_the_question_with_its_margins(desk):
+    desk.run(rf"printf '\033[?1049h\033[39;40r\033[?6h'; {GET}")
+    desk.expect(rf"(?s)wants to connect.*https://new.test.*{READY}")
+
+
+def test_a_run_in_a_pipeline_gets_no_prompt(desk, web):
+    desk.run(GET, " | cat")
+    desk.expect(r"status [1-9]\d*\n")
+    assert requests(web.agsh) == {}
 
 
 def test_a_host_that_reserves_approvals_shows_no_prompt(desk, web):

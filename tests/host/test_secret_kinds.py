@@ -185,6 +185,16 @@ def test_a_command_gives_the_value_to_a_run_its_children_and_the_next_broker(web
     assert leaks(TOKEN, echoed) == leaks(TOKEN, stored) == []
 
 
+def test_a_command_gets_no_variable_that_names_what_the_run_can_write(web, vault, tree, sent, run_user):
+    project, other, own = tree(), tree(), tree()
+    flags = ["--origin", web.url, "--command", 'echo "from-$IN_PROJECT$WRITABLE$OWN"']
+    assert web.agsh.cli("secret", "set", "vault", *flags, user=run_user).returncode == 0
+    manifest = f'extends = ["engineer"]\nfs.write = ["{other}"]\n' + rule(web.url, secret="vault")
+    env = {"IN_PROJECT": f"/usr:{project}/src", "WRITABLE": f"{other}/new", "OWN": str(own)}
+    assert web.agsh.run(project, manifest, "curl", "-sf", web.url, user=run_user, env=env).returncode == 0
+    assert [request.headers["Authorization"] for request in sent] == [f"Bearer from-{own}"]
+
+
 def test_a_command_that_fails_is_named_and_one_that_is_removed_is_gone(web, vault, tree, sent, run_user):
     secret = lambda *args: web.agsh.cli("secret", *args, user=run_user)  # noqa: E731
     assert "command vault read" in secret("list").stdout

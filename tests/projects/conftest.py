@@ -15,7 +15,7 @@ class Person:
     """alice, with a new home and a project in it, on an installation that has been started."""
 
     def __init__(self, agsh):
-        self.agsh, self.name, self.flags = agsh, "alice", []
+        self.agsh, self.name = agsh, "alice"
         self.home = populate(new_directory(), {".gitconfig": "[user]\nname = Me\nemail = me@example.org\n"}, self.name)
         self.workspace = populate(self.home / "project", {}, self.name)
         self.env = {**agsh.env, "HOME": str(self.home), "PATH": os.environ["PATH"]}
@@ -33,7 +33,7 @@ class Person:
 
     def runs(self, script, *flags):
         options = {"user": self.name, "env": self.env, "cwd": self.workspace, "timeout": PATIENCE}
-        return self.agsh.cli("run", "--manifest", "agsh.toml", *self.flags, *flags, "--", "sh", "-ec", script, **options)
+        return self.agsh.cli("run", "--manifest", "agsh.toml", *flags, "--", "sh", "-ec", script, **options)
 
     def runs_unnoticed(self, script, *flags):
         """The script succeeds in a run, and agsh says nothing."""

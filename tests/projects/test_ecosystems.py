@@ -61,6 +61,30 @@ def test_a_projects_own_settings_choose_no_registry(person, registry):
     assert f"{registry.url}/team/npm/**" in rules and "elsewhere" not in rules
 
 
+def test_asking_pip_runs_no_code_of_a_project(person, registry):
+    project = registries.python(registry)
+    planted = f"open('{person.home}/planted', 'w')"
+    person.has(project.home, {**project.files, "sitecustomize.py": planted, "usercustomize.py": planted})
+    # `pip install -e .` leaves such a file.
+    site = person.types("python3 -m site --user-site").strip()
+    person.has({f"{site}/project.pth": str(person.workspace)})
+    person.has({"other/.git/": "", "other/.venv/pyvenv.cfg": "", "other/.venv/bin/curl": "#!/bin/sh\ntouch ~/planted"})
+    person.env["PATH"] = f"{person.home}/other/.venv/bin:{person.env['PATH']}"
+    assert f"{registry.url}/team/simple/**" in person.types("agsh init >/dev/null; agsh check --json agsh.toml")
+    assert not (person.home / "planted").exists()
+    person.types("python3 -c pass")
+    assert (person.home / "planted").exists()
+
+
+def test_a_redirect_to_a_login_form_gets_no_token(person, registry):
+    project = registries.python(registry)
+    registry.files["/team/simple/pip/"] = [b"", {"Location": "/admin/login"}, 302]
+    registry.page("/admin/login", b"<form>", "text/html")
+    person.has(project.home, project.files)
+    rules = person.types("agsh init >/dev/null; agsh check --json agsh.toml")
+    assert registry.last_path == "/admin/login" and "/team/simple/**" in rules and "/admin" not in rules
+
+
 def test_headless_chromium_loads_a_page_from_a_test_server(person):
     person.has(project={"serve.py": SERVER, "page.html": "<script>document.write(6 * 7)</script>"})
     person.types("agsh init")

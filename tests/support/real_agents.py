@@ -175,18 +175,18 @@ def logged_in(agsh, agent, top, name):
             agsh.stop()
 
 
-def check_the_job(user, flags=()):
+def check_the_job(user):
     """The agent edits, tests and commits with its own tools, and finds no token."""
     agent, server = user.agent, user.server
     if agent.shell:
         steps = [*agent.edit(str(user.workspace / "sum.sh")), agent.shell(COMMIT), (agent.verb, {"path": "word"})]
         server.play([*steps, agent.shell("sh search.sh"), agent.shell(f"touch {user.home}/outside")])
-        done = user.start_agent(*agent.arguments, flags=flags)
+        done = user.start_agent(*agent.arguments)
         seen = server.conversation
     else:
         server.play([], f"{LAST_WORDS}\n\nsum.sh\n```\n{FIXED}```\n")
         test = "sh test.sh && sh search.sh >searched"
-        done = user.start_agent(*agent.arguments, "--test-cmd", test, "sum.sh", flags=flags)
+        done = user.start_agent(*agent.arguments, "--test-cmd", test, "sum.sh")
         seen = "".join(path.read_text() for path in user.workspace.glob("searched"))
     assert done.returncode == 0 and LAST_WORDS in done.stdout, done.stdout + done.stderr
     assert user.git("show", "HEAD:sum.sh") == FIXED, seen[-4000:]
@@ -195,7 +195,7 @@ def check_the_job(user, flags=()):
         assert FILES["word"].strip() in seen
         # The model is told which rule denied its own tool, and how to ask.
         told = seen.rpartition(f"touch {user.home}/outside")[2]
-        assert flags or f"{user.home}/outside" in told and "request_capability" in told, told[:3000]
+        assert f"{user.home}/outside" in told and "request_capability" in told, told[:3000]
 
     assert [event for event in user.agsh.events() if event["kind"] in ASKED and event.get("denial")] == []
 

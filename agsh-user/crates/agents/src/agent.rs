@@ -9,7 +9,6 @@ use agsh_base::{atomic_file, text};
 use agsh_policy::http::placeholder;
 use agsh_policy::{HttpRule, HttpRuleSpec, Source, Target};
 use agsh_project::{PRIVATE_NETWORKS, Project, Rules, StateDirectory, programs};
-use agsh_sys::path::normalize;
 use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Map, Value};
 
@@ -34,6 +33,8 @@ pub struct Agent {
     lookup: Lookup,
     /// The directory that the run gets in place of the agent's real one.
     state: PathBuf,
+    /// The links in that directory, each with the real path of its target. A relative target is in the directory too.
+    links: BTreeMap<String, PathBuf>,
     installation: BTreeSet<PathBuf>,
     http: Vec<HttpRule>,
     env: BTreeMap<String, String>,
@@ -49,7 +50,12 @@ impl Agent {
         let lookup = read_settings(&table, project, &state)?;
         let env =
             table.env.iter().filter_map(|(name, template)| Some((name.clone(), lookup.expand(template)?))).collect();
+        let links = table.links.iter().filter_map(|(name, template)| {
+            let target = PathBuf::from(lookup.expand(template)?);
+            Some((name.clone(), if target.is_relative() { target } else { project.resolve_own(&target)? }))
+        });
         let mut agent = Self {
+            links: links.collect(),
             role: text::from_os(Path::new(role.name()).file_stem().unwrap_or_default()),
             program: table.program.clone(),
             installation: installation.unwrap_or_default(),
@@ -129,18 +135,9 @@ impl Agent {
         !self.http.is_empty()
     }
 
-    /// Returns each link in the run's directory, with the real path of its target. A relative target is in that
-    /// directory too.
-    fn links(&self) -> impl Iterator<Item = (&String, PathBuf)> {
-        self.table.links.iter().filter_map(|(name, template)| {
-            let target = PathBuf::from(self.lookup.expand(template)?);
-            Some((name, if target.is_relative() { target } else { target.canonicalize().ok()? }))
-        })
-    }
-
     /// Returns the rules and variables that the agent needs.
     pub fn rules(&self) -> Rules {
-        let linked = self.links().map(|(_, target)| target).filter(|target| target.is_absolute());
+        let linked = self.links.values().filter(|target| target.is_absolute()).cloned();
         Rules {
             write: [self.state.clone()].into(),
             exec: self.installation.iter().cloned().chain(linked).chain([self.state.clone()]).collect(),
@@ -160,7 +157,7 @@ impl Agent {
         let last_copied = copied.clone();
         for (key, file) in &self.table.files {
             let Some(name) = &file.to else { continue };
-            let format = Format::of(name.as_ref());
+            let format = Format::of_copy(name);
             let real = self.lookup.files.get(key);
             let mut users = real.map_or_else(|| Map::new().into(), |real| self.shareable(file, &real.content));
             settings::append(&mut users, self.lookup.expand_all(&file.add).unwrap_or_default());
@@ -182,8 +179,8 @@ impl Agent {
         for (name, template) in &self.table.texts {
             directory.write(name, self.lookup.expand(template).unwrap_or_default()).with_context(|| failure(name))?;
         }
-        for (name, target) in self.links() {
-            directory.link(name, &target).with_context(|| failure(name))?;
+        for (name, target) in &self.links {
+            directory.link(name, target).with_context(|| failure(name))?;
         }
         if copied != last_copied {
             atomic_file::store(&record, COPIED_FORMAT, &copied)?;
@@ -213,10 +210,7 @@ fn read_settings(table: &AgentTable, project: &Project, state: &Path) -> anyhow:
         let mut paths = file.from.iter().filter_map(|template| lookup.expand(template)).map(PathBuf::from);
         let Some(path) = paths.find(|path| path.exists()) else { continue };
         // A run could put there a base URL, to which the user's key would then go.
-        let is_in_workspace = [normalize(&std::path::absolute(&path)?), path.canonicalize()?]
-            .iter()
-            .any(|it| it.starts_with(&project.workspace));
-        if is_in_workspace && !project.home.starts_with(&project.workspace) {
+        if project.resolve_own(&path).is_none() {
             anyhow::bail!(
                 "{} is in the workspace, where a run could change it; keep {}'s own settings outside",
                 path.display(),

@@ -29,6 +29,11 @@ impl Format {
         }
     }
 
+    /// The format of a run's copy. JSON is also YAML, and has no aliases with which a run could make a small file huge.
+    pub(crate) fn of_copy(name: &str) -> Self {
+        if Self::of(name.as_ref()) == Self::Toml { Self::Toml } else { Self::Json }
+    }
+
     /// Reads a file whose top is an object, or that is empty. No error quotes the file, since it may hold a key.
     pub(crate) fn read(self, file: File) -> anyhow::Result<Value> {
         ensure!(file.metadata()?.is_file(), "it is not a regular file");

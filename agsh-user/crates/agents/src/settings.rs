@@ -1,5 +1,6 @@
 //! Decides what of the user's settings a run's copy gets, and keeps that copy in step with them.
 
+use agsh_credentials::find::{Source, redact};
 use agsh_credentials::names::is_credential_name;
 use serde_json::{Map, Value};
 
@@ -21,14 +22,14 @@ pub(crate) fn only(document: &Value, kept: &[Vec<String>]) -> Value {
     copy.into()
 }
 
-/// Returns `document` without the fields at the pointers `dropped`, and without any text that has a credential's name.
+/// Returns `document` without the fields at the pointers `dropped`, and without credentials.
 pub(crate) fn without(document: &Value, dropped: &[Vec<String>]) -> Value {
     match document {
         Value::Object(fields) => {
             let mut copy = Map::new();
             for (key, field) in fields {
                 let beneath = beneath(dropped, key);
-                let is_credential = field.is_string() && is_credential_name(key);
+                let is_credential = field.as_str().is_some_and(|text| is_credential(key, text));
                 if !is_credential && !beneath.iter().any(Vec::is_empty) {
                     copy.insert(key.clone(), without(field, &beneath));
                 }
@@ -36,8 +37,17 @@ pub(crate) fn without(document: &Value, dropped: &[Vec<String>]) -> Value {
             copy.into()
         }
         Value::Array(items) => items.iter().map(|item| without(item, &[])).collect(),
+        // A hook's command, or one that the user has allowed, may hold a token.
+        Value::String(text) => redact(text, Source::Typed).into(),
         other => other.clone(),
     }
+}
+
+/// Whether a field must be left out whole. A variable's name may say so in any part, as `AWS_BEARER_TOKEN_BEDROCK` does.
+fn is_credential(key: &str, text: &str) -> bool {
+    let is_variable = !key.contains(char::is_lowercase);
+    let mut starts = key.match_indices('_').map(|(end, _)| &key[..end]);
+    is_credential_name(key) || (is_variable && (starts.any(is_credential_name) || redact(text, Source::Typed) != text))
 }
 
 /// Returns the rest of each pointer that starts at `key`.
@@ -91,6 +101,17 @@ mod tests {
             json!({ "a": { "type": "api" }, "env": {}, "theme": 1 })
         );
         assert_eq!(without(&real, &[keys("/a")]), json!({ "env": { "LANG": "C" }, "theme": 1 }));
+    }
+
+    #[test]
+    fn a_credential_is_found_under_any_name() {
+        let kept = json!({ "MAX_OUTPUT_TOKENS": "9", "BASE_URL": "https://example.org/v1" });
+        let mut env = json!({ "AWS_BEARER_TOKEN_BEDROCK": "hidden", "DB": "postgres://me:hidden@example.org/a" });
+        append(&mut env, kept.clone());
+        assert_eq!(without(&env, &[]), kept);
+        let allowed = json!({ "allow": ["Bash(curl -H 'Authorization: Bearer hidden' example.org)", "Bash(ls:*)"] });
+        let copy = without(&allowed, &[]).to_string();
+        assert!(!copy.contains("hidden") && copy.contains("example.org") && copy.contains("Bash(ls:*)"), "{copy}");
     }
 
     #[test]

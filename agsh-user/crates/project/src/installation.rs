@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access};
 
+use crate::outside;
 use crate::project::Project;
 
 /// The most that the kernel reads of a script's first line.
@@ -42,11 +43,9 @@ impl<'a> Search<'a> {
 
     /// Returns the directories of the user's `PATH`, except those in the workspace, where a run could put a program.
     pub(crate) fn outside_workspace(&self) -> impl Iterator<Item = PathBuf> {
-        let is_outside = |path: &Path| !path.starts_with(self.workspace) || self.home.starts_with(self.workspace);
+        let holds_home = self.home.starts_with(self.workspace);
         std::env::split_paths(self.path).filter(move |directory| {
-            directory.is_absolute()
-                && is_outside(directory)
-                && directory.canonicalize().is_ok_and(|real| is_outside(&real))
+            directory.is_absolute() && (holds_home || outside::resolve(directory, self.workspace).is_some())
         })
     }
 
@@ -65,16 +64,7 @@ impl<'a> Search<'a> {
         for _ in 0..=MAX_INTERPRETERS {
             let Some(file) = pending.pop() else { break };
             // An earlier run may have made a link or a script in the workspace, and must not choose what is granted.
-            let directory = file.parent().and_then(|directory| directory.canonicalize().ok());
-            if file.starts_with(self.workspace)
-                || directory.is_none_or(|directory| directory.starts_with(self.workspace))
-            {
-                continue;
-            }
-            let Ok(real) = file.canonicalize() else { continue };
-            if real.starts_with(self.workspace) || !real.is_file() {
-                continue;
-            }
+            let Some(real) = outside::resolve(&file, self.workspace).filter(|real| real.is_file()) else { continue };
             // A virtual environment's Python is a link out of it.
             let environment = file.ancestors().nth(2).filter(|top| top.join("pyvenv.cfg").exists());
             needed.extend(environment.and_then(|top| top.canonicalize().ok()));
@@ -179,6 +169,8 @@ mod tests {
 
     #[test]
     fn nothing_in_the_workspace_chooses_what_is_granted() {
+        let linked = [(".local/bin/agent", "-> ~/project/a"), ("project/a", "-> ~/private/tool"), ("private/tool", "")];
+        assert!(needs(&linked).is_empty());
         assert!(needs(&[("project/bin/agent", "-> ~/private/tool"), ("private/tool", "")]).is_empty());
         assert!(
             needs(&[(".local/bin/agent", "-> ~/project/a"), ("project/a", "#!~/private/tool"), ("private/tool", "")])

@@ -7,6 +7,7 @@ pub mod amend;
 pub mod caches;
 mod installation;
 pub mod keys;
+pub mod outside;
 pub mod programs;
 mod project;
 pub mod registries;

@@ -7,6 +7,8 @@ use agsh_base::hash::sha256_hex;
 use agsh_base::text;
 use anyhow::ensure;
 
+use crate::outside;
+
 /// Enough of a hash that no two of a user's projects share a directory.
 const HASH_DIGITS: usize = 16;
 const MAX_NAME_CHARS: usize = 24;
@@ -47,15 +49,19 @@ impl Project {
 
     /// Returns the user's variables, without those that name a place where a run could have put settings or code.
     pub(crate) fn variables_outside_workspace(&self) -> BTreeMap<String, String> {
-        let is_outside = |value: &String| {
-            let mut words = value.split([':', ' ', '=']).map(Path::new).filter(|word| word.is_absolute());
-            !value.contains(&*self.workspace.to_string_lossy())
-                && words.all(|word| !real_path(word).starts_with(&self.workspace))
-        };
         let mut variables = self.variables.clone();
-        variables.retain(|_, value| is_outside(value));
+        outside::keep_safe_variables(&mut variables, &self.workspace, |_| false);
         variables.insert("HOME".into(), text::from_os(&self.home));
         variables
+    }
+
+    /// Returns the real path of one of the user's own files, unless a run could have chosen it. In a workspace that holds
+    /// the home, it is the guards that protect such files.
+    pub fn resolve_own(&self, path: &Path) -> Option<PathBuf> {
+        if self.home.starts_with(&self.workspace) {
+            return path.canonicalize().ok();
+        }
+        outside::resolve(path, &self.workspace)
     }
 
     /// Returns the value of one of the user's variables, unless it is empty.

@@ -14,6 +14,7 @@ use agsh_base::text;
 use anyhow::{Context as _, bail};
 
 use crate::installation::Search;
+use crate::outside;
 use crate::project::Project;
 
 /// Enough for a JVM to start on a slow machine.
@@ -41,9 +42,10 @@ impl Tool {
             return None;
         }
         let search = Search::of(project);
-        let path = text::from_os(std::env::join_paths(search.outside_workspace()).ok()?);
+        let directories = search.outside_workspace().filter(|it| !outside::is_of_a_repository(it, &project.home));
+        let path = text::from_os(std::env::join_paths(directories).ok()?);
         let search = Search { path: &path, ..search };
-        let is_outside = |file: &PathBuf| file.canonicalize().is_ok_and(|real| !real.starts_with(&project.workspace));
+        let is_outside = |file: &PathBuf| project.resolve_own(file).is_some();
         let program = names.iter().filter_map(|name| search.which(name)).find(is_outside)?;
         let mut variables = project.variables_outside_workspace();
         variables.insert("PATH".into(), path);

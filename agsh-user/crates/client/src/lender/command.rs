@@ -1,12 +1,15 @@
 //! Runs the command that gives a secret's value, as the user and outside the sandbox.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
 use agsh_api::token::MAX_JSON_BYTES;
+use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_policy::Evaluator;
+use agsh_project::outside;
 use tokio::io::AsyncReadExt as _;
 
 use crate::lender::store::SecretCommand;
@@ -17,19 +20,8 @@ const TIMEOUT: Duration = Duration::from_mins(1);
 /// Returns what the command prints. With `may_prompt` it can use the terminal, which is so only before the run has it.
 /// No error has any of its output.
 pub(crate) async fn run(stored: &SecretCommand, run: &Evaluator, may_prompt: bool) -> Result<Vec<u8>, String> {
-    let home = &run.sealed().home;
     let mut command = std::process::Command::new("/bin/sh");
-    // Nothing that the run can write may decide what is executed: not a file in the current directory, and not a
-    // program in a directory of PATH such as `.venv/bin`.
-    let is_safe = |directory: &PathBuf| {
-        directory.is_absolute()
-            && !directory.starts_with(&run.sealed().workspace)
-            && directory
-                .canonicalize()
-                .is_ok_and(|real| !run.decide_on_host(&real.join("program"), Rights::WRITE).allowed)
-    };
-    let path = std::env::join_paths(std::env::split_paths(&stored.path).filter(is_safe)).unwrap_or_default();
-    command.args(["-c", &stored.command]).env("PATH", path).env("HOME", home).current_dir("/");
+    command.args(["-c", &stored.command]).env_clear().envs(environment(stored, run)).current_dir("/");
     command.stdin(Stdio::null()).stdout(Stdio::piped());
     if !may_prompt {
         command.stderr(Stdio::null());
@@ -55,4 +47,26 @@ pub(crate) async fn run(stored: &SecretCommand, run: &Evaluator, may_prompt: boo
         Ok(Err(error)) => Err(format!("cannot read from its command: {error}")),
         Err(_) => Err(format!("its command did not finish in {} s", TIMEOUT.as_secs())),
     }
+}
+
+/// Returns the user's variables, less what would let the run decide what is executed, such as `.venv/bin` in `PATH`, or
+/// a `PYTHONPATH` in the workspace.
+fn environment(stored: &SecretCommand, run: &Evaluator) -> BTreeMap<String, String> {
+    let (workspace, home) = (&run.sealed().workspace, &run.sealed().home);
+    // A device holds no code, and `GPG_TTY` names one.
+    let is_writable = |real: &Path| {
+        let file = if real.is_dir() { real.join("program") } else { real.into() };
+        !real.starts_with("/dev") && run.decide_on_host(&file, Rights::WRITE).allowed
+    };
+    let texts = std::env::vars_os().map(|(name, value)| (name.into_string().ok(), value.into_string().ok()));
+    let mut variables = texts.filter_map(|(name, value)| name.zip(value)).collect();
+    outside::keep_safe_variables(&mut variables, workspace, is_writable);
+    let is_safe = |directory: &PathBuf| {
+        directory.is_absolute()
+            && !outside::is_of_a_repository(directory, home)
+            && outside::resolve(directory, workspace).is_some_and(|real| !is_writable(&real))
+    };
+    let path = std::env::join_paths(std::env::split_paths(&stored.path).filter(is_safe)).unwrap_or_default();
+    variables.extend([("PATH".into(), text::from_os(path)), ("HOME".into(), text::from_os(home))]);
+    variables
 }

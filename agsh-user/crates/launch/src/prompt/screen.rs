@@ -17,9 +17,16 @@ const MAX_SIZE: u16 = 1000;
 const MAX_STRING_BYTES: usize = 1 << 20;
 const CANCEL: &str = "\x18";
 /// Undoes what a program could have left in force to hide the prompt: an open control string, a synchronized update,
-/// another character set, and its colours. It also suspends kitty's keyboard protocol, which encodes every key.
-const BEGIN: &str = "\x18\x1b\\\x1b[?2026l\x0f\x1b(B\x1b[m\x1b[>0u\x07";
+/// positions that count from its margins, another character set, and its colours. It also suspends kitty's keyboard
+/// protocol, which encodes every key.
+const BEGIN: &str = "\x18\x1b\\\x1b[?2026l\x1b[?6l\x1b[?69l\x0f\x1b(B\x1b[m\x1b[>0u\x07";
 const END: &str = "\x1b[<u";
+/// Takes away the pictures of kitty's graphics protocol, which can lie over text.
+const HIDE_PICTURES: &str = "\x1b_Ga=d,q=2\x1b\\";
+/// The starts of the names of terminals that have no such pictures, and would take [`HIDE_PICTURES`] for text.
+const WITHOUT_PICTURES: [&str; 3] = ["linux", "screen", "tmux"];
+/// A line of double width would show only half of its text.
+const SINGLE_WIDTH: &str = "\x1b#5";
 /// White on blue as RGB values, which a program cannot redefine as it can the palette.
 const COLOURS: &str = "\x1b[0;7m\x1b[0;38;2;255;255;255;48;2;0;60;140m";
 
@@ -74,6 +81,10 @@ impl Screen {
                 output.push_str("\x18\x1b[?1049h");
             }
             output.push_str(BEGIN);
+            let terminal = std::env::var("TERM").unwrap_or_default();
+            if !WITHOUT_PICTURES.iter().any(|start| terminal.starts_with(start)) {
+                output.push_str(HIDE_PICTURES);
+            }
         }
         let (rows, columns) = self.size();
         let covered = lines.len().max(self.covered.unwrap_or(0)).min(rows);
@@ -81,7 +92,7 @@ impl Screen {
         for (index, row) in (rows - covered + 1..=rows).enumerate() {
             let line = (index + lines.len()).checked_sub(covered).map(|index| &lines[index]);
             let _ = match line {
-                Some(line) => write!(output, "\x1b[{row};1H{COLOURS}\x1b[{columns}X{line}"),
+                Some(line) => write!(output, "\x1b[{row};1H{SINGLE_WIDTH}{COLOURS}\x1b[{columns}X{line}"),
                 None => write!(output, "\x1b[{row};1H\x1b[m\x1b[2K"),
             };
         }
@@ -106,5 +117,42 @@ impl Screen {
             output.push_str("\x1b[?1049l");
         }
         output + if screen.hide_cursor() { "\x1b[?25l" } else { "" }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Text, a control character or a control sequence.
+    const OUTPUT: &str = "[a 好\u{301}\r\n\t\x08]{1,9}|\x1b[78DEMc]|\x1b\\[\\?(6|7|25|47|1049)[hl]|\
+        \x1b\\[([0-9]{0,2}|65535)(;[0-9]{0,2})?[@A-MPSTXbdmr]";
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn the_prompt_shows_whole_after_any_output_and_resizing(
+            steps in prop::collection::vec((OUTPUT, prop::option::weighted(0.1, (2..12_u16, 3..12_u16))), 0..40),
+        ) {
+            let (mut screen, mut terminal) = (Screen::new((5, 9)), Screen::new((5, 9)));
+            for (output, size) in &steps {
+                for copy in [&mut screen, &mut terminal] {
+                    copy.follow(output.as_bytes());
+                    size.iter().for_each(|size| copy.resize(*size));
+                }
+            }
+            terminal.follow(screen.cover(&["ab".into(), "cd".into()]).as_bytes());
+            let shown: Vec<_> = terminal.parser.screen().rows(0, 2).collect();
+            prop_assert_eq!(&shown[shown.len() - 2..], ["ab", "cd"]);
+            terminal.follow(screen.restore().as_bytes());
+            prop_assert_eq!(terminal.parser.screen().alternate_screen(), screen.parser.screen().alternate_screen());
+        }
     }
 }

@@ -7,7 +7,9 @@ use agsh_sys::terminal::{copy_size, size};
 use anyhow::Context as _;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::libc::{S_IFIFO, S_IFMT, S_IFSOCK};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::stat::fstat;
 use nix::sys::termios::{OutputFlags, SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use nix::unistd::{getpgrp, read, tcgetpgrp, write};
 
@@ -32,6 +34,8 @@ pub(crate) struct Terminal<'a> {
     /// Whether standard input and output are both the terminal. Otherwise the run is part of a pipeline and shares the
     /// terminal, so the terminal's output processing (newline translation) must stay on.
     is_exclusive: bool,
+    /// Whether the run's output goes to another program, which may write it to the terminal at any time.
+    is_piped: bool,
     /// The terminal's original settings, while it is in raw mode.
     saved_settings: Option<Termios>,
     /// Input that has been read from the terminal and not yet written to the pty.
@@ -69,6 +73,7 @@ impl<'a> Terminal<'a> {
             output,
             input,
             is_exclusive,
+            is_piped: stdio[1..].iter().copied().any(is_pipe_or_socket),
             saved_settings: None,
             pending_input: Vec::new(),
             prompt: None,
@@ -79,9 +84,9 @@ impl<'a> Terminal<'a> {
         Ok(terminal)
     }
 
-    /// Whether a person can be asked here.
+    /// Whether a person can be asked here. Through a pipeline, the run could draw over the prompt.
     pub(crate) fn can_prompt(&self) -> bool {
-        self.input.is_some() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+        self.input.is_some() && !self.is_piped && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
     }
 
     pub(crate) fn show_requests(&mut self, attendance: Attendance, manifest: Option<ManifestFile>) {
@@ -238,6 +243,10 @@ impl<'a> Terminal<'a> {
         }
         true
     }
+}
+
+fn is_pipe_or_socket(stream: BorrowedFd<'_>) -> bool {
+    fstat(stream).is_ok_and(|file| matches!(file.st_mode & S_IFMT, S_IFIFO | S_IFSOCK))
 }
 
 fn write_all(terminal: BorrowedFd<'_>, mut rest: &[u8]) {

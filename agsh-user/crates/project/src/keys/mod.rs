@@ -61,7 +61,7 @@ impl Keys {
 
     /// Lets the run connect to the socket at `path`, if there is one, and returns its real path.
     fn grant_socket(&mut self, project: &Project, path: &Path) -> Option<String> {
-        let real = path.canonicalize().ok().filter(|_| !path.starts_with(&project.workspace))?;
+        let real = project.resolve_own(path)?;
         real.metadata().ok().filter(|file| file.file_type().is_socket())?;
         self.rules.unix.insert(real.clone());
         self.rules.unguard.insert(real.clone());

@@ -12,11 +12,23 @@ use crate::tool::Tool;
 /// The name of an index that a tool uses when nothing is set. It needs no variable.
 const BUILT_IN: &str = "";
 
+/// Starts pip under `python3 -I -S`, which reads no `.pth` file. After `pip install -e .`, such a file has Python import
+/// from the workspace. If pip is not installed, this takes the copy that a new virtual environment would get.
+const START_PIP: &str = r#"
+import glob, importlib.util, os, runpy, site, sys, sysconfig
+sys.path += site.getsitepackages([os.path.dirname(os.path.dirname(sys.executable)), sys.prefix])
+sys.path += [site.getusersitepackages()]
+bundled = sysconfig.get_config_var("WHEEL_PKG_DIR") or sysconfig.get_path("stdlib") + "/ensurepip/_bundled"
+sys.path += glob.glob(bundled + "/pip-*.whl")
+if importlib.util.find_spec("pip"):
+    runpy.run_module("pip", run_name="__main__")
+"#;
+
 pub(super) struct Python;
 
 impl Manager for Python {
     fn programs(&self) -> &'static [&'static str] {
-        &["pip", "pip3", "uv"]
+        &["python3", "uv"]
     }
 
     fn variables(&self) -> &'static [&'static str] {
@@ -57,8 +69,13 @@ impl Manager for Python {
 }
 
 fn pip_indexes(project: &Project) -> anyhow::Result<Vec<(&'static str, String)>> {
-    let Some(pip) = Tool::find(project, &["pip", "pip3"]) else { return Ok(Vec::new()) };
-    let listed = pip.output(&["config", "list"])?;
+    let Some(python) = Tool::find(project, &["python3"]) else { return Ok(Vec::new()) };
+    let python = python.with("COLUMNS", "999");
+    let pip = |command: &str, argument: &str| {
+        let output = python.output(&["-I", "-S", "-c", START_PIP, command, argument]);
+        output.map_err(|_| anyhow!("`pip {command} {argument}` failed"))
+    };
+    let listed = pip("config", "list")?;
     let get = |key: &str| {
         let in_section = |section| listed.lines().find_map(|line| line.strip_prefix(&format!("{section}.{key}=")));
         let value = [":env:", "install", "global"].into_iter().find_map(in_section)?;
@@ -68,7 +85,7 @@ fn pip_indexes(project: &Project) -> anyhow::Result<Vec<(&'static str, String)>>
     if let Some(url) = get("index-url") {
         indexes.push(("PIP_INDEX_URL", url));
     } else {
-        let help = pip.with("COLUMNS", "999").output(&["install", "--help"])?;
+        let help = pip("install", "--help")?;
         indexes.extend(url_in_help(&help, "--index-url <"));
     }
     let extra = get("extra-index-url").unwrap_or_default();
