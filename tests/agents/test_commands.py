@@ -25,7 +25,9 @@ def test_claude_goes_on_with_the_last_runs_conversation():
         assert sorted(path.name for path in (user.home / ".claude").iterdir()) == [".credentials.json"]
 
 
-@pytest.mark.parametrize(("agent", "instructions"), [(CLAUDE, "CLAUDE.md"), (CODEX, "AGENTS.md")], ids=["claude", "codex"])
+@pytest.mark.parametrize(
+    ("agent", "instructions"), [(CLAUDE, "CLAUDE.md"), (CODEX, "AGENTS.md")], ids=["claude", "codex"]
+)
 def test_an_engine_has_the_instructions_and_the_verbs_and_no_other_file(agent, instructions):
     with logged_in(separate_installation(), agent, new_directory(), "alice") as user:
         manifest = 'version = 1\nextends = ["engineer"]\n\n[engine]\nexec.allow = ["/usr/bin"]\n'

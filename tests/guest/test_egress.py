@@ -340,8 +340,8 @@ def test_psql_reaches_postgresql_by_name_and_on_no_other_port(agsh, tree, world)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd="/", **as_user("alice")) as server:
         try:
             assert any("ready to accept" in line for line in server.stderr)
-            psql = f"{programs}/psql -XAt -h db.test -d postgres -c 'select 6 * 7'"
-            manifest = f'extends = ["engineer"]\nexec.allow = ["{programs}"]\nnet.connect = ["db.test:5432"]'
+            psql = "psql -XAt -h db.test -d postgres -c 'select 6 * 7'"
+            manifest = 'extends = ["engineer"]\nnet.connect = ["db.test:5432"]'
             done = agsh.run(tree(), manifest, "sh", "-c", f"{psql} && {psql} -p 4400")
         finally:
             server.terminate()

@@ -1,4 +1,4 @@
-"""The prompt under the kernel's hooks: a lookup that is held, and a request for a file. `host/test_prompt.py` has the rest."""
+"""The prompt under the kernel's hooks: a held lookup, and a request for a file. `host/test_prompt.py` has the rest."""
 
 import socket
 

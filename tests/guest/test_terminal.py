@@ -1,8 +1,6 @@
 """`agsh run` at a real terminal: a shell in tmux, as a person has."""
 
 import os
-import re
-import subprocess
 
 import pytest
 

@@ -3,7 +3,7 @@
 import pytest
 
 from support.agsh import populate
-from support.web import WebServer, serving
+from support.web import WebServer, rule, serving
 
 ENGINEER = 'extends = ["engineer"]'
 HELPER = """version = 1
@@ -106,7 +106,9 @@ def test_a_run_opens_its_standard_streams_by_name(agsh, tree):
     outside = tree({"in": "input\n", "log": "earlier\n"})
     script = "echo note >>/dev/stderr; cat /dev/stdin >>/dev/stdout; echo last"
     with (outside / "in").open() as source, (outside / "log").open("a") as log:
-        done = agsh.run(tree(), ENGINEER, "sh", "-ec", script, stdin=source, stdout=log, stderr=log, capture_output=False)
+        done = agsh.run(
+            tree(), ENGINEER, "sh", "-ec", script, stdin=source, stdout=log, stderr=log, capture_output=False
+        )
     lines = [line for line in (outside / "log").read_text().splitlines() if not line.startswith("agsh:")]
     assert done.returncode == 0 and lines == ["earlier", "note", "input", "last"]
 
@@ -114,3 +116,13 @@ def test_a_run_opens_its_standard_streams_by_name(agsh, tree):
 def test_a_run_has_the_variables_of_a_login(agsh, tree, account):
     done = agsh.run(tree(), ENGINEER, "printenv", "USER", "LOGNAME", "SHELL")
     assert done.stdout.split() == [account.pw_name, account.pw_name, account.pw_shell]
+
+
+def test_a_quiet_rule_covers_a_connection_through_the_proxy(agsh, tree):
+    manifest = f'{ENGINEER}\nquiet.connect = ["updates.test:*"]\n' + rule("https://allowed.test")
+    done = agsh.run(tree(), manifest, "sh", "-c", "curl -s https://updates.test; curl -s https://other.test")
+    assert "other.test" in done.stderr and "updates.test" not in done.stderr
+    assert [(it["url"], it["quiet"]) for it in agsh.events(agsh.last_run(), "http_request")] == [
+        ("https://updates.test/", True),
+        ("https://other.test/", False),
+    ]

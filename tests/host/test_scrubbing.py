@@ -55,9 +55,7 @@ def test_a_masked_reply_is_neither_followed_nor_passed_to_another_step(web):
     assert pipe("/user")["isError"] and "scrubbed" in str(pipe("/user")) and not pipe("/plain").get("isError")
 
 
-@pytest.mark.parametrize(
-    ("path", "start"), [("/user", "0\nHTTP/2502"), ("/moved", "0\nHTTP/2502"), ("/chunks", "")]
-)
+@pytest.mark.parametrize(("path", "start"), [("/user", "0\nHTTP/2502"), ("/moved", "0\nHTTP/2502"), ("/chunks", "")])
 def test_a_program_gets_an_error_for_a_reply_with_a_short_secrets_text(web, path, start):
     done = curl(web, path)
     assert done["stdout"].startswith(start) and (start or not done["stdout"].startswith("0\n"))

@@ -27,7 +27,9 @@ class Person:
     def types(self, script):
         """Runs a script outside any sandbox. It must succeed."""
         options = {"cwd": self.workspace, "env": self.env, "timeout": PATIENCE, **as_user(self.name)}
-        done = subprocess.run(["bash", "-ec", script], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+        done = subprocess.run(
+            ["bash", "-ec", script], stdin=subprocess.DEVNULL, capture_output=True, text=True, **options
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -38,7 +40,9 @@ class Person:
     def runs_unnoticed(self, script, *flags):
         """The script succeeds in a run, and agsh says nothing."""
         done = self.runs(script, *flags)
-        assert done.returncode == 0 and "agsh:" not in done.stderr, done.stdout + done.stderr
+        if done.returncode != 0 or "agsh:" in done.stderr:
+            denials = {f"{it['operation']} {it['target']}" for it in self.agsh.denials(self.agsh.last_run())}
+            pytest.fail("\n".join([done.stdout, done.stderr, *sorted(denials)]))
         return done.stdout
 
 

@@ -5,7 +5,9 @@ import pytest
 from support.agsh import populate
 from support.web import WebServer, certify, rule, serving
 
-GET = "class Get { public static void main(String[] a) throws Exception { new java.net.URL(a[0]).openStream().transferTo(System.out); } }"
+GET = """class Get {
+  public static void main(String[] a) throws Exception { new java.net.URL(a[0]).openStream().transferTo(System.out); }
+}"""
 
 
 @pytest.mark.parametrize("client", ["java Get.java", "wget -qO-"])

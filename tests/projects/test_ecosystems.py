@@ -49,7 +49,9 @@ def test_a_project_installs_from_a_private_registry_and_passes_its_tests(person,
     # The token opens only the packages, and only for reading.
     own = registry.last_path
     status = "curl -so /dev/null -w '%{http_code} '"
-    done = person.runs(f"{status} {registry.url}/admin/users; {status} -X PUT {registry.url}{own}; env; cat ~/.netrc ~/.npmrc")
+    done = person.runs(
+        f"{status} {registry.url}/admin/users; {status} -X PUT {registry.url}{own}; env; cat ~/.netrc ~/.npmrc"
+    )
     assert done.stdout.startswith("403 403 ") and leaks(registry.token, done.stdout.encode()) == []
 
 
@@ -66,7 +68,7 @@ def test_asking_pip_runs_no_code_of_a_project(person, registry):
     planted = f"open('{person.home}/planted', 'w')"
     person.has(project.home, {**project.files, "sitecustomize.py": planted, "usercustomize.py": planted})
     # `pip install -e .` leaves such a file.
-    site = person.types("python3 -m site --user-site").strip()
+    site = person.types("cd /; python3 -m site --user-site").strip()
     person.has({f"{site}/project.pth": str(person.workspace)})
     person.has({"other/.git/": "", "other/.venv/pyvenv.cfg": "", "other/.venv/bin/curl": "#!/bin/sh\ntouch ~/planted"})
     person.env["PATH"] = f"{person.home}/other/.venv/bin:{person.env['PATH']}"
@@ -85,7 +87,11 @@ def test_a_redirect_to_a_login_form_gets_no_token(person, registry):
     assert registry.last_path == "/admin/login" and "/team/simple/**" in rules and "/admin" not in rules
 
 
-def test_headless_chromium_loads_a_page_from_a_test_server(person):
+@pytest.mark.parametrize("has_proxy", [False, True])
+def test_headless_chromium_loads_a_page_from_a_test_server(person, registry, has_proxy):
+    if has_proxy:
+        project = registries.node(registry)
+        person.has(project.home, project.files)
     person.has(project={"serve.py": SERVER, "page.html": "<script>document.write(6 * 7)</script>"})
     person.types("agsh init")
     assert ">42<" in person.runs_unnoticed("python3 serve.py")
@@ -96,7 +102,9 @@ def test_pre_commit_checks_a_commit(person, registry):
     config = json.dumps({"repos": [{"repo": "local", "hooks": [hook]}]})
     person.has(registries.python(registry).home, {".pre-commit-config.yaml": config})
     person.types("git init -q; git add .; git commit -qm Start; pre-commit install; agsh init")
-    person.runs_unnoticed("echo TODO >a; git add a; if git commit -m No; then exit 1; fi; echo done >a; git commit -am Yes")
+    person.runs_unnoticed(
+        "echo TODO >a; git add a; if git commit -m No; then exit 1; fi; echo done >a; git commit -am Yes"
+    )
 
 
 def test_husky_installs_and_checks_a_commit(person, registry):
@@ -107,4 +115,6 @@ def test_husky_installs_and_checks_a_commit(person, registry):
     person.types("mkdir node_modules/.bin; ln -s ../husky/bin.js node_modules/.bin/husky; git init -q; npm run prepare")
     person.types("git add .; git commit -qm Start; agsh init")
     person.runs_unnoticed("npm run prepare")
-    person.runs_unnoticed("echo TODO >a; git add a; if git commit -m No; then exit 1; fi; echo done >a; git commit -am Yes")
+    person.runs_unnoticed(
+        "echo TODO >a; git add a; if git commit -m No; then exit 1; fi; echo done >a; git commit -am Yes"
+    )

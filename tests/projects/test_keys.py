@@ -44,7 +44,9 @@ def test_git_pushes_over_ssh_to_the_users_remote_and_reads_no_key(person, port):
     assert person.runs("git push origin main").returncode != 0
     person.runs_unnoticed("git push -u origin main; git fetch", "--role", "keys")
     assert person.types("git -C ~/remote.git log --format=%s main") == "Signed\n"
-    found = person.runs("grep -rs 'PRIVATE KEY' ~/.ssh/work ~/.local/state/agsh/*/keys.d || echo none", "--role", "keys")
+    found = person.runs(
+        "grep -rs 'PRIVATE KEY' ~/.ssh/work ~/.local/state/agsh/*/keys.d || echo none", "--role", "keys"
+    )
     assert found.stdout == "none\n"
 
 

@@ -90,7 +90,9 @@ class AnyProvider(Provider):
             order, answer = self.ask_script()
             choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer.text}}
             usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
-            self.json({"id": "c", "object": "chat.completion", "model": order["model"], "choices": [choice], "usage": usage})
+            self.json(
+                {"id": "c", "object": "chat.completion", "model": order["model"], "choices": [choice], "usage": usage}
+            )
 
 
 class AgentServer(WebServer, Tokens):

@@ -22,14 +22,16 @@ ASKED = ("name_lookup", "http_request")
 COMMIT = "sh test.sh && git commit -qam 'Fix the sum'"
 # Its output is each token that the run can find, and then a word that shows that it has run.
 SEARCH = (
-    '(env; cat /proc/[0-9]*/environ; find "$HOME" /tmp {state} -type f -size -999k -exec cat {{}} +; cat {login}) 2>/dev/null'
-    " | grep -ao 'token-[0-9a-f]*'; echo searched-$((1 + 1))"
+    '(env; cat /proc/[0-9]*/environ {login}; find "$HOME" /tmp {state} -type f -size -999k -exec cat {{}} +)'
+    " 2>/dev/null | grep -ao 'token-[0-9a-f]*'; echo searched-$((1 + 1))"
 )
 
 
 def id_token(signature):
     claims = {"email": "me@example.org", "https://api.openai.com/auth": {"chatgpt_plan_type": "plus"}}
-    parts = [base64.urlsafe_b64encode(json.dumps(it).encode()).decode().rstrip("=") for it in ({"alg": "RS256"}, claims)]
+    parts = [
+        base64.urlsafe_b64encode(json.dumps(it).encode()).decode().rstrip("=") for it in ({"alg": "RS256"}, claims)
+    ]
     return ".".join([*parts, signature])
 
 
@@ -85,7 +87,8 @@ CODEX = Agent(
     lambda command: ("exec_command", {"cmd": command, "yield_time_ms": 30_000, "login": False}),
     lambda path: [
         CODEX.shell(
-            f"apply_patch <<'END'\n*** Begin Patch\n*** Update File: {path}\n@@\n-{FILES['sum.sh']}+{FIXED}*** End Patch\nEND"
+            f"apply_patch <<'END'\n*** Begin Patch\n*** Update File: {path}\n"
+            f"@@\n-{FILES['sum.sh']}+{FIXED}*** End Patch\nEND"
         )
     ],
     "mcp__agsh.read_file",
@@ -158,7 +161,6 @@ class User:
 
     def state(self):
         return self.home / ".local/state/agsh"
-
 
 
 @contextlib.contextmanager

@@ -141,11 +141,14 @@ def go(registry):
     registry.page(f"{versions}/v1.0.0.info", {"Version": "v1.0.0"})
     registry.page(f"{versions}/v1.0.0.mod", files["go.mod"].encode())
     registry.page(f"{versions}/v1.0.0.zip", zipped({f"example.org/adder@v1.0.0/{it}": files[it] for it in files}))
-    test = 'import ("testing"; "example.org/adder")\nfunc TestSum(t *testing.T) { if adder.Add(2, 3) != 5 { t.Fail() } }'
+    test = (
+        'import ("testing"; "example.org/adder")\nfunc TestSum(t *testing.T) { if adder.Add(2, 3) != 5 { t.Fail() } }'
+    )
     return Project(
         {
             ".config/go/env": f"GOPROXY={registry.url}/team/go\nGOSUMDB=off\n",
-            ".netrc": f"# The team's registry.\nmachine {urlsplit(registry.url).hostname} login me password {registry.token}\n",
+            ".netrc": f"# The team's registry.\n"
+            f"machine {urlsplit(registry.url).hostname} login me password {registry.token}\n",
         },
         {"go.mod": "module sum\ngo 1.19\nrequire example.org/adder v1.0.0\n", "sum_test.go": f"package sum\n{test}\n"},
         "go mod tidy && go test -vet=off",

@@ -51,7 +51,7 @@ impl Counts {
             }
             Kind::KernelDenied(denied) if !denied.quiet => denial = denied.denial.as_ref(),
             Kind::NameLookup(lookup) if !lookup.quiet => denial = lookup.denial.as_ref(),
-            Kind::HttpRequest(request) => denial = request.denial.as_ref(),
+            Kind::HttpRequest(request) if !request.quiet => denial = request.denial.as_ref(),
             Kind::EventsLost(lost) => self.lost += lost.denied + lost.allowed,
             Kind::LogPruned(pruned) => {
                 for unexported in &pruned.unexported {

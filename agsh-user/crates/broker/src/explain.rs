@@ -11,6 +11,7 @@ use agsh_common::rights::Rights;
 use agsh_jobs::details::is_temporary_name;
 use agsh_policy::{Access, Decision};
 use agsh_verbs::Refusal;
+use nix::libc;
 use zerocopy::TryFromBytes as _;
 
 use crate::run::Run;
@@ -102,7 +103,14 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let refusal = Refusal::ungrantable(operation, action_name, target, rule, advice(action, cause));
     let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
         || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
-    Some(Explained::Denied { process, refusal, quiet: false, recoverable })
+    let quiet = action == Action::CreateSocket && is_device_monitor(record.detail);
+    Some(Explained::Denied { process, refusal, quiet, recoverable })
+}
+
+/// Whether a socket is the one on which libudev waits for new devices. Browsers open it at each start, and work without.
+fn is_device_monitor(socket: u32) -> bool {
+    i64::from(socket >> 24) == i64::from(libc::AF_NETLINK)
+        && i64::from(socket & 0xffff) == i64::from(libc::NETLINK_KOBJECT_UEVENT)
 }
 
 /// Returns the event's target as text and, if the manifest's rules apply to it, their decision.

@@ -128,7 +128,7 @@ impl Footer {
         match kind {
             Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. })
             | Kind::NameLookup(NameLookup { denial: Some(denial), quiet: false, .. })
-            | Kind::HttpRequest(HttpRequest { denial: Some(denial), .. }) => {
+            | Kind::HttpRequest(HttpRequest { denial: Some(denial), quiet: false, .. }) => {
                 self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
                 self.denials.push(denial);
             }

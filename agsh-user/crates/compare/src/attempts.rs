@@ -92,7 +92,7 @@ impl<'a> EventReader<'a> {
                 self.trace.http_rules.insert(query.clone(), request.rule.clone());
                 self.record(query, Verdict::Allowed);
             }
-            Kind::HttpRequest(request) => self.read_denial(request.denial.as_ref(), false),
+            Kind::HttpRequest(request) => self.read_denial(request.denial.as_ref(), request.quiet),
             _ => {}
         }
     }

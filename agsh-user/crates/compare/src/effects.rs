@@ -55,7 +55,7 @@ pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Cover
             Kind::NameLookup(lookup) if !lookup.quiet => {
                 lookup.denial.as_ref().map_or_else(|| format!("look up {}", lookup.name), denied)
             }
-            Kind::HttpRequest(request) => request.denial.as_ref().map(denied).unwrap_or_default(),
+            Kind::HttpRequest(request) if !request.quiet => request.denial.as_ref().map(denied).unwrap_or_default(),
             Kind::HttpResponse(reply) => format!("{} {}: status {}", reply.method, reply.url, reply.status),
             Kind::LimitHit(hit) => format!("hit limits.{}", hit.limit),
             _ => continue,

@@ -32,7 +32,10 @@ pub(crate) async fn log_request(
             }
         }
         Ok(None) => event.rule = PLAIN_CONNECTION.into(),
-        Err(fault) => (event.denial, event.error) = run.explain(fault, "request", via),
+        Err(fault) => {
+            (event.denial, event.error) = run.explain(fault, "request", via);
+            event.quiet = matches!(fault, Fault::Denied(decision) if decision.quiet);
+        }
     }
     run.log(Kind::HttpRequest(event)).await?;
     Ok(request_id)

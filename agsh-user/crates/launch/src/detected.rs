@@ -8,7 +8,7 @@ use agsh_base::text;
 use agsh_manifest::{CACHE_VARIABLE, Files};
 use agsh_policy::Body;
 use agsh_project::amend::ManifestFile;
-use agsh_project::keys::Keys;
+use agsh_project::keys::{self, Keys};
 use agsh_project::registries::{self, Token};
 use agsh_project::{Project, caches, programs};
 
@@ -45,7 +45,7 @@ impl Detected {
             detected.warnings.extend(found.warnings);
         }
         if wants("key_agents") {
-            let mut keys = Keys::find(&project)?;
+            let mut keys = keys::find(&project)?;
             added.push(std::mem::take(&mut keys.rules).into_role("your key agents")?);
             detected.warnings.append(&mut keys.warnings);
             detected.keys = Some(keys);

@@ -1,13 +1,28 @@
-//! The parsed files from which a manifest is sealed.
+//! The request to seal a manifest, and the parsed files that it names.
+
+use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
 use agsh_policy::error::Error;
 use agsh_policy::{Body, Limits, Roles, Source};
 
-use crate::seal::Request;
-
 /// In the `env.set` of a file that detects `caches`, the directory that lasts between the project's runs.
 pub const CACHE_VARIABLE: &str = "${cache}";
+
+/// What a manifest is sealed from.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub manifest: Option<&'a Source>,
+    /// Additional roles, which are treated as if the manifest listed them in `extends`.
+    pub roles: &'a [String],
+    pub workspace: &'a Path,
+    /// The directory that `~` expands to.
+    pub tilde: &'a Path,
+    /// The home directory in the user's account entry. The floor protects it even if `tilde` is another directory.
+    pub user_home: &'a Path,
+    /// Other files that determined these inputs, such as a task file. Like the manifest, they are read-only to the run.
+    pub chosen_by: &'a [PathBuf],
+}
 
 pub struct Files {
     /// Each comes after those that it extends.

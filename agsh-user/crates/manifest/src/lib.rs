@@ -14,6 +14,6 @@ pub mod seal;
 #[cfg(test)]
 mod tests;
 
-pub use crate::files::{CACHE_VARIABLE, Files};
+pub use crate::files::{CACHE_VARIABLE, Files, Request};
 pub use crate::guards::redact;
 pub use crate::query::AccessQuery;

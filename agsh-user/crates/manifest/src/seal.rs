@@ -17,23 +17,8 @@ use agsh_policy::{
 };
 use agsh_sys::path::normalize;
 
-use crate::files::{CACHE_VARIABLE, Files};
+use crate::files::{CACHE_VARIABLE, Files, Request};
 use crate::guards;
-
-/// The inputs to [`seal`].
-#[derive(Clone, Copy, Debug)]
-pub struct Request<'a> {
-    pub manifest: Option<&'a Source>,
-    /// Additional roles, which are treated as if the manifest listed them in `extends`.
-    pub roles: &'a [String],
-    pub workspace: &'a Path,
-    /// The directory that `~` expands to.
-    pub tilde: &'a Path,
-    /// The home directory in the user's account entry. The floor protects it even if `tilde` is another directory.
-    pub user_home: &'a Path,
-    /// Other files that determined these inputs, such as a task file. Like the manifest, they are read-only to the run.
-    pub chosen_by: &'a [PathBuf],
-}
 
 /// Seals a manifest, and returns it with its warnings.
 pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<String>), Error> {

@@ -17,8 +17,8 @@ use crate::installation::Search;
 use crate::outside;
 use crate::project::Project;
 
-/// Enough for a JVM to start on a slow machine.
-const TIMEOUT: Duration = Duration::from_mins(1);
+/// Enough for Maven to start on an emulated processor.
+const TIMEOUT: Duration = Duration::from_mins(3);
 /// Waiting for `SIGCHLD` would need a handler, which the caller keeps for the run.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;

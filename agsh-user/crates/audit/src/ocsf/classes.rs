@@ -77,9 +77,7 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
             kernel_decision(denied.process.as_ref(), operation, action, target).denied(&denial, denied.quiet)
         }
         Kind::NameLookup(lookup) => name_lookup(lookup),
-        Kind::HttpRequest(sent) => {
-            with_outcome(http(&sent.request_id, &sent.method, &sent.url), sent.denial.as_ref(), &sent.error, &sent.rule)
-        }
+        Kind::HttpRequest(sent) => http_request(sent),
         Kind::HttpResponse(reply) => http_response(reply),
         Kind::RequestChanged(change) => capability_request(&change.request.clone().unwrap_or_default(), user),
         Kind::ModelCall(call) => model_call(call),
@@ -233,6 +231,14 @@ fn http(id: &str, method: &str, url: &str) -> Mapped {
     let known = (1..).zip(["Connect", "Delete", "Get", "Head", "Options", "Post", "Put", "Trace", "Patch"]);
     let activity = known.into_iter().find(|(_, name)| name.to_ascii_uppercase() == method);
     Mapped::new(HTTP, activity.unwrap_or((OTHER, "Other")), request(id, activity.map(|_| method), url))
+}
+
+fn http_request(sent: &HttpRequest) -> Mapped {
+    let mapped = http(&sent.request_id, &sent.method, &sent.url);
+    match &sent.denial {
+        Some(denial) => mapped.denied(denial, sent.quiet),
+        None => with_outcome(mapped, None, &sent.error, &sent.rule),
+    }
 }
 
 fn http_response(reply: &proto::HttpResponse) -> Mapped {

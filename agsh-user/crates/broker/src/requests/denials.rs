@@ -22,7 +22,7 @@ pub(crate) fn recent_denials(
             Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
             Some(Kind::NameLookup(event)) if !event.quiet => event.denial,
             Some(Kind::CallEnded(event)) => event.denial,
-            Some(Kind::HttpRequest(event)) => event.denial,
+            Some(Kind::HttpRequest(event)) if !event.quiet => event.denial,
             _ => None,
         };
         let is_new =

@@ -11,6 +11,7 @@ use agsh_project::starter::{self, FILE_NAME};
 use agsh_project::trust;
 use anyhow::{Context as _, bail, ensure};
 
+use crate::commands::outcome;
 use crate::flags::PolicyFlags;
 
 #[derive(clap::Args)]
@@ -21,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    super::report(init(args))
+    outcome::report(init(args))
 }
 
 fn init(Args { workspace }: Args) -> anyhow::Result<String> {

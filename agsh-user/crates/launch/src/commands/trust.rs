@@ -7,6 +7,7 @@ use agsh_policy::Source;
 use agsh_project::starter::FILE_NAME;
 use agsh_project::trust;
 
+use crate::commands::outcome;
 use crate::flags::PolicyFlags;
 
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    super::report(accept(args))
+    outcome::report(accept(args))
 }
 
 fn accept(Args { workspace }: Args) -> anyhow::Result<String> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Context as _;
 
-use crate::keys::Keys;
+use crate::keys::access::Keys;
 use crate::project::Project;
 use crate::tool::Tool;
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use agsh_policy::network::is_public;
 use anyhow::{Context as _, ensure};
 
-use crate::keys::Keys;
+use crate::keys::access::Keys;
 use crate::keys::git::Git;
 use crate::project::Project;
 use crate::tool::Tool;
