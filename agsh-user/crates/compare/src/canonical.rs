@@ -185,7 +185,8 @@ fn http_rule(entry: &str) -> Result<HttpRule, String> {
 #[cfg(test)]
 mod tests {
     use agsh_base::home::Home;
-    use agsh_manifest::seal::{Request, seal};
+    use agsh_manifest::Request;
+    use agsh_manifest::seal::seal;
     use agsh_policy::Source;
 
     use super::*;

@@ -78,7 +78,7 @@ fn landlock_grants(evaluator: &Evaluator, abi: ABI, path: &Path, need: Rights) -
 #[cfg(test)]
 mod tests {
     use agsh_base::home::Home;
-    use agsh_manifest::seal::{self, Request};
+    use agsh_manifest::{Request, seal};
     use agsh_policy::Source;
 
     use super::*;

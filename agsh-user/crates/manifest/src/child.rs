@@ -14,8 +14,8 @@ use agsh_policy::{
     Effect, Evaluator, Grant, Host, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, linked, links,
 };
 
-use crate::files::Files;
-use crate::seal::{self, Request};
+use crate::files::{Files, Request};
+use crate::seal;
 
 /// The maximum number of a child's rules that may depend on its parent's grants. Finding each such rule costs one
 /// comparison of the two manifests.

@@ -71,7 +71,8 @@ mod tests {
     use agsh_compare::canonical;
 
     use super::*;
-    use crate::seal::{Request, seal};
+    use crate::files::Request;
+    use crate::seal::seal;
 
     fn sealed(value: &str) -> SealedManifest {
         let text = format!(

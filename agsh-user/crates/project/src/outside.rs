@@ -89,6 +89,6 @@ mod tests {
         let values = ["bin/direct", "bin/missing", "bin/through", "project/new"];
         let mut variables = values.map(|it| (it.into(), format!("/usr:{}", top.join(it).display()))).into();
         keep_safe_variables(&mut variables, &workspace, |_| false);
-        assert_eq!(Vec::from_iter(variables.keys()), values[..2].iter().collect::<Vec<_>>());
+        assert_eq!(variables.keys().collect::<Vec<_>>(), values[..2].iter().collect::<Vec<_>>());
     }
 }

@@ -1,7 +1,7 @@
 //! Maps each kind of event to its OCSF class and activity.
 
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{self, Denial, Event, Process};
+use agsh_api::proto::{self, Denial, Event, HttpRequest, Process};
 use agsh_api::render;
 use agsh_base::text;
 use serde_json::{Value, json};

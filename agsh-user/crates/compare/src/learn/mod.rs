@@ -11,8 +11,8 @@ mod unused;
 
 use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_manifest::seal::{Request, seal};
-use agsh_manifest::{AccessQuery, query};
+use agsh_manifest::seal::seal;
+use agsh_manifest::{AccessQuery, Request, query};
 use agsh_policy::error::Error;
 use agsh_policy::{Author, Evaluator, Kind, SealedManifest, Source, glob, subset};
 use serde::Serialize;

@@ -9,7 +9,8 @@ use agsh_policy::error::Error;
 use agsh_policy::{Access, Author, Evaluator, Host, Kind, SealedManifest, Source};
 use serde_json::json;
 
-use crate::seal::{Request, seal};
+use crate::files::Request;
+use crate::seal::seal;
 use crate::tests::fixtures::bare;
 
 const USER_HOME: &str = "/home/u";

@@ -18,7 +18,8 @@ use agsh_policy::{
     Pattern, SealedManifest, Source, Subject, Target, address, decision, glob, subset,
 };
 
-use crate::seal::{Request, seal};
+use crate::files::Request;
+use crate::seal::seal;
 use crate::tests::fixtures::bare;
 
 const GLOB_WORDS: &str = r"/ * ** ? [a-z] [!.] [] ] { , } {a,b} \ \* .. . ~ ${workspace} ${git_dir} ! @ é";

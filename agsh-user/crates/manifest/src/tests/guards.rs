@@ -13,7 +13,8 @@ use proptest::prop_assert_eq;
 use proptest::sample::select;
 use proptest::test_runner::TestRunner;
 
-use crate::seal::{Request, seal};
+use crate::files::Request;
+use crate::seal::seal;
 use crate::tests::fixtures::seeded;
 
 const MANIFEST: &str = r#"version = 1

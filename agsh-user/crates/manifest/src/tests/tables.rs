@@ -13,7 +13,8 @@ use agsh_policy::error::Error;
 use agsh_policy::{Access, AutomatonCache, Evaluator, Mounts, SHIPPED, SealedManifest, Source};
 use zerocopy::{FromZeros as _, IntoBytes as _};
 
-use crate::seal::{Request, seal};
+use crate::files::Request;
+use crate::seal::seal;
 use crate::tests::fixtures::bare;
 
 const ROOT: &str = "1 0 0:1 / / rw - ext4 /dev/sda rw\n";

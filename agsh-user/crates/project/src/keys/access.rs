@@ -15,7 +15,7 @@ pub struct Keys {
     pub warnings: Vec<String>,
     /// Where the run finds `files`.
     pub(super) directory: PathBuf,
-    files: BTreeMap<String, Vec<u8>>,
+    pub(super) files: BTreeMap<String, Vec<u8>>,
 }
 
 impl Keys {

@@ -7,7 +7,7 @@ use agsh_base::output;
 use agsh_compare::canonical;
 use agsh_compare::replay::{Change, Report, check};
 use agsh_launch::PolicyFlags;
-use agsh_manifest::seal::{self, Request};
+use agsh_manifest::{Request, seal};
 use agsh_policy::Evaluator;
 
 use crate::commands::compare::past_run::{PastRun, read_history, require_workspace};
