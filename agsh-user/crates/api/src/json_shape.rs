@@ -128,8 +128,7 @@ fn is_unset(value: &RawValue) -> bool {
 }
 
 fn quotable(name: &str) -> &str {
-    let is_plain = name.len() <= MAX_QUOTED_BYTES
-        && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'_');
+    let is_plain = name.len() <= MAX_QUOTED_BYTES && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
     if is_plain { name } else { "?" }
 }
 
