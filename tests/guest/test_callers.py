@@ -163,6 +163,12 @@ class World:
     def ask(self):
         return self.asker.result("request_capability", manifest={"verbs": next(self._wishes)}, reason="r")
 
+    def attended(self):
+        """The id of a pending request, of a run at whose terminal alice is."""
+        self._terminal = self.local["user"].open("agsh.v1.Requests/Attend", run_id=self.asker_id)
+        next(self._terminal)
+        return self.request("pending")
+
     def request(self, status):
         """The id of a request that is pending or approved."""
         found = [asked.id for asked in self.root.rpc("agsh.v1.Requests/List").requests if asked.status == status]
@@ -216,6 +222,8 @@ def test_each_caller_at_each_rpc(world, name):
             # A connection that has never been let in is closed after a time, whatever it is doing.
             if is_first and caller.role not in PEOPLE and error.code() == grpc.StatusCode.UNAVAILABLE:
                 return attempt(caller, fields, is_first=False)
+            if RPCS[name].let_through and RPCS[name].let_through in error.details():
+                return OK, None
             return CODES.get(error.code(), error), None
 
     check(world, RPCS[name], world.local | world.remote, attempt)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.agsh import populate
+from support.agsh import eventually, populate
 from support.web import WebServer, rule, serving
 
 ENGINEER = 'extends = ["engineer"]'
@@ -111,6 +111,16 @@ def test_a_run_opens_its_standard_streams_by_name(agsh, tree):
         )
     lines = [line for line in (outside / "log").read_text().splitlines() if not line.startswith("agsh:")]
     assert done.returncode == 0 and lines == ["earlier", "note", "input", "last"]
+
+
+def test_a_run_shares_its_log_file_with_other_writers(agsh, tree):
+    path, script = tree() / "log", "echo first; read word; echo $word"
+    command = ["run", *agsh.flags(tree(), ENGINEER), "--", "sh", "-c", script]
+    with path.open("wb", buffering=0) as log, agsh.start(*command, stdout=log) as run:
+        eventually(lambda: path.read_text() == "first\n", "the run has written")
+        log.write(b"from outside\n")
+        run.communicate("last\n")
+    assert path.read_text() == "first\nfrom outside\nlast\n"
 
 
 def test_a_run_has_the_variables_of_a_login(agsh, tree, account):

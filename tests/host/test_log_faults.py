@@ -111,9 +111,9 @@ def test_a_follower_that_retention_overtakes_is_told_what_it_missed(agsh, tree, 
         seen = [json.loads(follower.stdout.readline())]
         follower.send_signal(signal.SIGSTOP)
         kill_broker(agsh)
-        while agsh.status()["pruned_through_seq"] < 100:
-            for _ in range(40):
-                session.result("report", text="x" * 4000)
+        for _ in range(300):
+            session.result("report", text="x" * 4000)
+        eventually(lambda: agsh.status()["pruned_through_seq"] >= 100, "retention has passed the follower")
         session.result("report", text="the last")
         follower.send_signal(signal.SIGCONT)
         while seen[-1].get("target") != "the last":

@@ -25,6 +25,8 @@ class Row:
     # Whether an answer holds what is alice's.
     shows: Callable = lambda world, answer: True
     otherwise: str = HIDDEN
+    # Words of an error that only a caller who is let through gets.
+    let_through: str | None = None
 
     def expect(self, caller):
         if caller.role not in PEOPLE:
@@ -91,6 +93,12 @@ RPCS = {
     "agsh.v1.Secrets/Set": alices(lambda w: w.secret_fields(), "secrets:write"),
     "agsh.v1.Secrets/List": alices(scope="secrets:read"),
     "agsh.v1.Secrets/Remove": alices(lambda w: {"user": "alice", "name": w.secret()}, "secrets:write"),
+    "agsh.v1.Secrets/Lend": Row(
+        LOCAL, {"user"}, lambda w: {**the_run(w), "secrets": [{}]}, let_through="in the secret"
+    ),
+    "agsh.v1.Secrets/Supply": Row(LOCAL, {"user"}, lambda w: {**the_run(w), "name": "unlent"}, let_through="lent"),
+    "agsh.v1.Requests/Attend": Row(LOCAL, {"user"}, lambda w: {**the_run(w), "first_only": True}),
+    "agsh.v1.Requests/Answer": Row(LOCAL, {"user"}, lambda w: {"id": w.attended()}, let_through="the answer must be"),
     "agsh.v1.Requests/List": REQUESTS,
     "agsh.v1.Requests/Approve": DECIDING,
     "agsh.v1.Requests/Refuse": DECIDING,

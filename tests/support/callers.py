@@ -78,21 +78,29 @@ class Caller:
             with acting_as(PEOPLE[role]):
                 self.rpc("agsh.v1.Runs/List")
 
-    def rpc(self, name, /, first_only=False, **fields):
-        """Makes a call. A stream's answer is a list."""
-        # The two versions of reflection have the same messages.
-        method = Default().FindMethodByName(name.replace("/", ".").replace("reflection.v1.", "reflection.v1alpha."))
+    def open(self, name, /, **fields):
+        """Starts a call, and returns an iterator over its answers."""
+        method = method_of(name)
         asked, answer = (GetMessageClass(kind) for kind in (method.input_type, method.output_type))
         call = self.channel.stream_stream(f"/{name}", asked.SerializeToString, answer.FromString)
         metadata = [(key.lower(), value) for key, value in self.headers.items()]
-        answers = list(itertools.islice(call(iter([asked(**fields)]), PATIENCE, metadata), 1 if first_only else None))
-        return answers if method.server_streaming else answers[0]
+        return call(iter([asked(**fields)]), PATIENCE, metadata)
+
+    def rpc(self, name, /, first_only=False, **fields):
+        """Makes a call. A stream's answer is a list."""
+        answers = list(itertools.islice(self.open(name, **fields), 1 if first_only else None))
+        return answers if method_of(name).server_streaming else answers[0]
 
     def route(self, method, path, body=None):
         if method == "GET" and path.endswith("/stream"):
             with begin(self.http, method, path, self.headers) as stream:
                 return SimpleNamespace(status=stream.status, body=None)
         return request(self.http, method, path, {"Origin": self.http, **self.headers}, body)
+
+
+def method_of(name):
+    # The two versions of reflection have the same messages.
+    return Default().FindMethodByName(name.replace("/", ".").replace("reflection.v1.", "reflection.v1alpha."))
 
 
 def relayed(probe, daemon):

@@ -15,6 +15,13 @@ use crate::error::{ControlError, quoted};
 use crate::principal::Principal;
 use crate::run::Run;
 
+pub(crate) fn refuse_token(principal: &Principal) -> Result<(), ControlError> {
+    if principal.token.is_some() {
+        return Err(ControlError::Denied("this is for the command that started a run, and takes no token".into()));
+    }
+    Ok(())
+}
+
 impl ControlApi {
     /// Lends secrets to a run. The receiver gets a message whenever the run needs a value.
     pub async fn lend(
@@ -57,9 +64,7 @@ impl ControlApi {
 
     /// Returns the run `run_id`, if `principal` is its user and has come through the Unix socket.
     pub(crate) async fn started_by(&self, principal: &Principal, run_id: &str) -> Result<Arc<Run>, ControlError> {
-        if principal.token.is_some() {
-            return Err(ControlError::Denied("this is for the command that started a run, and takes no token".into()));
-        }
+        refuse_token(principal)?;
         let _ = self.0.runs_restored.subscribe().wait_for(|&restored| restored).await;
         let run = RunId::parse(run_id).and_then(|id| self.0.runs.get(id));
         run.filter(|run| run.record().uid == principal.uid && run.record().parent.is_none())

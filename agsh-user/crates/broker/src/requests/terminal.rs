@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use crate::control::{ControlApi, run_to_completion};
 use crate::error::ControlError;
+use crate::loans::refuse_token;
 use crate::principal::Principal;
 use crate::requests::decide::{Approval, duration, require_status};
 use crate::requests::hold::ONCE_NOTE;
@@ -49,9 +50,10 @@ impl ControlApi {
     }
 
     pub async fn answer(&self, principal: &Principal, input: AnswerRequest) -> Result<CapabilityRequest, ControlError> {
+        refuse_token(principal)?;
         let is_attended = |run: &Run| run.record().uid == principal.uid && run.requests.terminal.receiver_count() > 0;
         let requests = Arc::clone(&self.0.requests);
-        let run = requests.requesting_run(&input.id, |run| principal.token.is_none() && is_attended(run))?;
+        let run = requests.requesting_run(&input.id, is_attended)?;
         self.require_may_answer(principal)?;
         let by = principal.name.clone();
         run_to_completion(async move {

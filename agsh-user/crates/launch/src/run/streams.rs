@@ -4,7 +4,7 @@
 //! such a file the run gets something that has no path: a pipe for its output, and a copy in memory for its input.
 
 use std::fs::File;
-use std::io::{self, Read as _, Seek as _, SeekFrom};
+use std::io::{self, PipeReader, Read as _, Seek as _, SeekFrom, Write as _};
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt as _;
 use std::thread::JoinHandle;
@@ -21,7 +21,7 @@ const MAX_COPIED_BYTES: u64 = 64 << 20;
 pub(crate) struct Streams<'a> {
     stdio: [BorrowedFd<'a>; 3],
     replaced: [Option<OwnedFd>; 3],
-    relays: Vec<JoinHandle<io::Result<u64>>>,
+    relays: Vec<JoinHandle<io::Result<()>>>,
 }
 
 impl<'a> Streams<'a> {
@@ -52,8 +52,8 @@ impl<'a> Streams<'a> {
                 streams.replaced[1].as_ref().map(OwnedFd::try_clone).transpose()?
             } else {
                 relayed = Some((status.dev(), status.ino()));
-                let (mut reader, writer) = io::pipe()?;
-                streams.relays.push(std::thread::Builder::new().spawn(move || io::copy(&mut reader, &mut file))?);
+                let (reader, writer) = io::pipe()?;
+                streams.relays.push(std::thread::Builder::new().spawn(move || relay(reader, file))?);
                 Some(writer.into())
             };
         }
@@ -79,12 +79,26 @@ impl<'a> Streams<'a> {
     }
 }
 
+/// Copies a run's output to `file`. `io::copy` would use `splice`, which keeps its own position in the file while it
+/// waits, and on overlayfs holds the file's lock too. Other writers of the same log would be overwritten or blocked.
+fn relay(mut output: PipeReader, mut file: File) -> io::Result<()> {
+    let mut chunk = vec![0; 64 << 10];
+    loop {
+        match output.read(&mut chunk) {
+            Ok(0) => return Ok(()),
+            Ok(len) => file.write_all(&chunk[..len])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
 /// Returns a read-only copy of the whole file, at the same position.
 fn copy_to_memory(file: &mut File) -> io::Result<OwnedFd> {
     let position = SeekFrom::Start(file.stream_position()?);
     let mut copy = File::from(memfd_create(c"stdin", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
     file.rewind()?;
-    let copied = io::copy(&mut file.by_ref().take(MAX_COPIED_BYTES), &mut copy);
+    let copied = io::copy(&mut (&*file).take(MAX_COPIED_BYTES), &mut copy);
     file.seek(position)?;
     copied?;
     copy.seek(position)?;
