@@ -127,8 +127,12 @@ fn is_unset(value: &RawValue) -> bool {
     ["null", "false", "[]"].contains(&value.get())
 }
 
+/// Anthropic ends the types of its tools with a date. Any other digit could be part of a password.
 fn quotable(name: &str) -> &str {
-    let is_plain = name.len() <= MAX_QUOTED_BYTES && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
+    let is_date = |end: &str| end.len() == 8 && end.starts_with("20") && end.bytes().all(|byte| byte.is_ascii_digit());
+    let words = name.rsplit_once('_').filter(|(_, end)| is_date(end)).map_or(name, |(words, _)| words);
+    let is_plain =
+        name.len() <= MAX_QUOTED_BYTES && words.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
     if is_plain { name } else { "?" }
 }
 
