@@ -94,7 +94,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             && (cause == Cause::Rules || (cause == Cause::ChangesRights && record.need.contains(Rights::READ)))
     };
     if let Some(decision) = decision.filter(by_rule) {
-        let quiet = decision.quiet;
+        let quiet = decision.quiet || is_route_probe(action, record);
         let refusal = Refusal::by_rule(action_name, decision);
         return Some(Explained::Denied { process, refusal, quiet, recoverable: false });
     }
@@ -103,8 +103,14 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let refusal = Refusal::ungrantable(operation, action_name, target, rule, advice(action, cause));
     let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
         || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
-    let quiet = action == Action::CreateSocket && is_device_monitor(record.detail);
+    let quiet = is_route_probe(action, record) || (action == Action::CreateSocket && is_device_monitor(record.detail));
     Some(Explained::Denied { process, refusal, quiet, recoverable })
+}
+
+/// Whether the record is of a `connect` to port 0, at which nothing can listen. `getaddrinfo` makes one for each address
+/// that it finds, only to sort them.
+fn is_route_probe(action: Action, record: &Record) -> bool {
+    action == Action::Connect && record.flags & Record::ADDRESS != 0 && record.port == 0
 }
 
 /// Whether a socket is the one on which libudev waits for new devices. Browsers open it at each start, and work without.
