@@ -49,6 +49,7 @@ class World:
     def __init__(self, agsh, tree, stack):
         self.agsh, self.workspace, self.stack = agsh, tree(), stack
         self._numbers, self._victim = itertools.count(), None
+        self.streams = []
 
         # It is older than the listeners, so its floor does not have them. It is paused while they are opened.
         self.earlier = stack.enter_context(Probe(agsh, self.workspace, NETWORKED))
@@ -165,8 +166,8 @@ class World:
 
     def attended(self):
         """The id of a pending request, of a run at whose terminal alice is."""
-        self._terminal = self.local["user"].open("agsh.v1.Requests/Attend", run_id=self.asker_id)
-        next(self._terminal)
+        self.streams.append(self.local["user"].open("agsh.v1.Requests/Attend", run_id=self.asker_id))
+        next(self.streams[-1])
         return self.request("pending")
 
     def request(self, status):
@@ -227,6 +228,9 @@ def test_each_caller_at_each_rpc(world, name):
             return CODES.get(error.code(), error), None
 
     check(world, RPCS[name], world.local | world.remote, attempt)
+    # gRPC's threads must be idle when a later test forks.
+    while world.streams:
+        world.streams.pop().cancel()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -105,6 +105,7 @@ def test_a_denied_write_to_a_guarded_file_is_reported_though_the_command_succeed
     workspace = tree({"package/.git": "", "package/.vscode/tasks.json": "{}", "node_modules/": ""})
     script = "echo >.envrc; cat /etc/hostname; tar c package | tar x -C node_modules"
     done = agsh.run(workspace, MANIFEST, "sh", "-c", script)
-    [told] = [line for line in done.stderr.splitlines() if line.startswith("agsh:")]
+    told, others = (line for line in done.stderr.splitlines() if line.startswith("agsh:"))
     assert done.returncode == 0 and 'unguard = ["${workspace}/.envrc"]' in told
+    assert others.startswith("agsh: denied read of /etc/hostname; see ")
     assert (workspace / "node_modules/package/.git").read_text() == ""

@@ -207,7 +207,8 @@ def test_a_failed_command_gets_a_footer_whose_line_mends_it(agsh, tree):
     assert len(footer) == 3 and "\x1b" not in "".join(footer)
     mended = agsh.run(workspace, PLAIN + footer[2].split("add to the manifest: ")[1], *command)
     assert (mended.returncode, mended.stdout, mended.stderr) == (0, "ab", "")
-    assert "agsh" not in agsh.run(workspace, PLAIN, "sh", "-c", f"cat {outside}/a; true").stderr
+    _, summary = agsh.run(workspace, PLAIN, "sh", "-c", f"cat {outside}/a; true").stderr.splitlines()
+    assert summary == f"agsh: denied read of {outside}/a; see `agsh audit tail --run {agsh.last_run()}`"
 
 
 def test_a_program_that_may_not_run_gives_126(agsh, tree):
