@@ -16,6 +16,17 @@ from support.policy_site import Site
 from support.session import FILES, Session
 
 
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=[0, 1], help="run only every other file, starting at this one")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--half")) is not None:
+        files = sorted({item.path for item in items})[half::2]
+        config.hook.pytest_deselected(items=[item for item in items if item.path not in files])
+        items[:] = [item for item in items if item.path in files]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def surroundings():
     """No test depends on where or how pytest was started, nor on the caller's settings for git or a proxy."""

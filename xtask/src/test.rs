@@ -90,7 +90,7 @@ fn run_parts(tools: &Tools, selection: &Selection, parts: &[Part], kernel: Optio
     let on_this_machine = || {
         both(
             || Ok(unit.then(|| Outcome::of("unit", |tally| unit_tests(tools, tally)))),
-            || Ok(host.then(|| Outcome::of("host", |tally| host_tests(tools, selection, tally)))),
+            || if host { host_suite(tools, selection) } else { Ok(Vec::new()) },
         )
     };
     let ((unit, host), guests) = both(on_this_machine, || Ok(suite::run_all(tools, selection, &boots)))?;
@@ -123,12 +123,23 @@ fn unit_tests(tools: &Tools, tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-fn host_tests(tools: &Tools, selection: &Selection, tally: &mut Tally) -> Result<()> {
+/// Runs the whole suite in two halves at once, so that one works while the other waits.
+fn host_suite(tools: &Tools, selection: &Selection) -> Result<Vec<Outcome>> {
+    let run = |name, half| Ok(Outcome::of(name, |tally| host_tests(tools, selection, name, half, tally)));
+    if !selection.paths.is_empty() {
+        return Ok(vec![run("host", None)?]);
+    }
+    let (first, second) = both(|| run("host 1/2", Some("--half=0")), || run("host 2/2", Some("--half=1")))?;
+    Ok(vec![first, second])
+}
+
+fn host_tests(tools: &Tools, selection: &Selection, name: &str, half: Option<&str>, tally: &mut Tally) -> Result<()> {
     let mut pytest = tools.checkout.command(tools.venv()?.join("bin/python"));
-    let status = pytest.args(selection.arguments(HOST_SUITE)).envs(tools.host_environment()?).stream(|line| {
-        println!("[host] {line}");
-        tally.read_pytest(line);
-    })?;
+    let status =
+        pytest.args(selection.arguments(HOST_SUITE)).args(half).envs(tools.host_environment()?).stream(|line| {
+            println!("[{name}] {line}");
+            tally.read_pytest(line);
+        })?;
     ensure!(status.code().is_some_and(|code| selection.accepts(code)), "pytest failed ({status})");
     Ok(())
 }
