@@ -126,7 +126,7 @@ fn unit_tests(tools: &Tools, tally: &mut Tally) -> Result<()> {
 /// Runs the whole suite in two halves at once, so that one works while the other waits.
 fn host_suite(tools: &Tools, selection: &Selection) -> Result<Vec<Outcome>> {
     let run = |name, half| Ok(Outcome::of(name, |tally| host_tests(tools, selection, name, half, tally)));
-    if !selection.paths.is_empty() {
+    if !selection.paths.is_empty() || selection.marker == Some("long") {
         return Ok(vec![run("host", None)?]);
     }
     let (first, second) = both(|| run("host 1/2", Some("--half=0")), || run("host 2/2", Some("--half=1")))?;
