@@ -1,5 +1,7 @@
 """What a person's own command line and home add to a run: flags, roles, trust, toolchains and standard streams."""
 
+import tomllib
+
 import pytest
 
 from support.agsh import eventually, populate
@@ -100,6 +102,15 @@ def test_the_first_program_in_the_users_path_runs_or_is_named(types, home, tree,
     assert types(*run, "--role", "toolchains", "sort", path=directory).stdout == "the users own\n"
     done = types(*run, "sort", path=directory)
     assert done.stdout == "" and f"{directory}/sort" in done.stderr
+
+
+def test_mise_gets_the_users_versions_and_nothing_else_of_their_settings(types, home, run_user):
+    tools = f'[tools]\nnode = "22"\ngo = [{{ version = "1.24", url = "https://me:{KEY}@example.org" }}]\n'
+    settings = f'\ufeff{tools}[env]\nTOKEN = "{KEY}"\n'
+    mise = "#!/bin/sh\ncat $MISE_CONFIG_DIR/config.toml ~/.config/mise/config.toml\n"
+    populate(home, {"tools/mise": mise, ".config/mise/config.toml": settings}, run_user)
+    done = types("run", "--enforcement", "landlock", "--role", "engineer", "--role", "toolchains", "mise")
+    assert tomllib.loads(done.stdout) == {"tools": {"node": "22", "go": [{"version": "1.24"}]}}
 
 
 def test_a_run_opens_its_standard_streams_by_name(agsh, tree):

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use agsh_agents::{Agent, Login};
+use agsh_base::error::describe;
 use agsh_base::text;
 use agsh_manifest::{CACHE_VARIABLE, Files};
 use agsh_policy::Body;
 use agsh_project::amend::ManifestFile;
 use agsh_project::keys::{self, Keys};
 use agsh_project::registries::{self, Token};
-use agsh_project::{Project, caches, programs};
+use agsh_project::{Project, caches, mise, programs};
 
 /// What was found on this machine for one run.
 #[derive(Default)]
@@ -35,12 +36,23 @@ impl Detected {
         let mut added = Vec::new();
         if wants("programs") {
             added.push(programs::rules(&project).into_role("your PATH")?);
+            match mise::find(&project) {
+                Ok(Some((rules, cache_files))) => {
+                    added.push(rules.into_role("your mise")?);
+                    detected.cache_files = cache_files;
+                    detected.has_caches = true;
+                }
+                Ok(None) => {}
+                Err(error) => {
+                    detected.warnings.push(format!("mise's shims will not work: {}", describe(error.as_ref())));
+                }
+            }
         }
         if wants("registries") {
             let roles = files.roles.iter().filter_map(|(source, _)| Path::new(source.name()).file_stem()?.to_str());
             let found = registries::find(&project, &roles.collect::<Vec<_>>())?;
             added.push(found.rules.into_role("your package managers' settings")?);
-            detected.cache_files = found.files;
+            detected.cache_files.extend(found.files);
             detected.tokens = found.tokens;
             detected.warnings.extend(found.warnings);
         }
