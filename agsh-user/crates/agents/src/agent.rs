@@ -1,7 +1,6 @@
 //! Turns a role's `[agent]` table into the rules, the variables, the logins and the files of one run.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use agsh_base::binary::Binary;
@@ -12,7 +11,7 @@ use agsh_project::{PRIVATE_NETWORKS, Project, Rules, StateDirectory, programs};
 use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Map, Value};
 
-use crate::document::{Format, keys};
+use crate::document::{self, Format, keys};
 use crate::login::{Login, Place};
 use crate::lookup::{Lookup, RealFile};
 use crate::settings;
@@ -217,8 +216,7 @@ fn read_settings(table: &AgentTable, project: &Project, state: &Path) -> anyhow:
                 table.program
             );
         }
-        let content = File::open(&path).map_err(Into::into).and_then(|file| Format::of(&path).read(file));
-        let content = content.with_context(|| format!("cannot read {}", path.display()))?;
+        let content = document::read(&path)?;
         lookup.files.insert(key.clone(), RealFile { path, content });
     }
     for reference in &table.variables {

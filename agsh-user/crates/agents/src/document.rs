@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read as _;
 use std::path::Path;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Map, Value};
 
 /// Claude Code's state file grows to tens of megabytes.
@@ -62,6 +62,12 @@ impl Format {
     pub(crate) fn write(self, value: &Value) -> anyhow::Result<String> {
         Ok(if self == Self::Toml { toml::to_string(value)? } else { serde_json::to_string_pretty(value)? })
     }
+}
+
+/// Reads one of the user's real files, in the format that its name says.
+pub(crate) fn read(file: &Path) -> anyhow::Result<Value> {
+    let read = File::open(file).map_err(Into::into).and_then(|opened| Format::of(file).read(opened));
+    read.with_context(|| format!("cannot read {}", file.display()))
 }
 
 /// Splits a pointer such as `/a/b` into its keys.

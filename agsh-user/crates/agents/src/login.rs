@@ -11,7 +11,7 @@ use agsh_project::registries::Token;
 use anyhow::Context as _;
 use serde_json::Value;
 
-use crate::document::{Format, keys, slot};
+use crate::document::{Format, keys, read, slot};
 use crate::table::RefreshTable;
 
 pub(crate) enum Place {
@@ -39,11 +39,6 @@ pub struct Login {
 /// Keeps the user's other runs from refreshing the same login, until it is dropped.
 pub struct LoginLock {
     _directory: File,
-}
-
-fn read(file: &Path) -> anyhow::Result<Value> {
-    let read = File::open(file).map_err(Into::into).and_then(|opened| Format::of(file).read(opened));
-    read.with_context(|| format!("cannot read {}", file.display()))
 }
 
 impl From<Token> for Login {

@@ -119,3 +119,15 @@ impl CapabilityRequest {
         }
     }
 }
+
+impl event::Kind {
+    /// Returns the denial by the kernel, the resolver or the proxy, unless it is quiet.
+    pub fn shown_denial(&self) -> Option<&Denial> {
+        match self {
+            Self::KernelDenied(KernelDenied { denial, quiet: false, .. })
+            | Self::NameLookup(NameLookup { denial, quiet: false, .. })
+            | Self::HttpRequest(HttpRequest { denial, quiet: false, .. }) => denial.as_ref(),
+            _ => None,
+        }
+    }
+}

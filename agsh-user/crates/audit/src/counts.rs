@@ -34,7 +34,7 @@ impl Counts {
     pub fn add(&mut self, event: &Event) {
         let Some(kind) = &event.kind else { return };
         *self.events.entry(kind.name()).or_default() += 1;
-        let mut denial = None;
+        let mut denial = kind.shown_denial();
         match kind {
             Kind::CallEnded(call) => {
                 // An agent can call any name, so unknown verbs share one label.
@@ -49,9 +49,6 @@ impl Counts {
                 denial = call.denial.as_ref().filter(|it| it.operation == "call" || event.enforcement == "landlock");
                 denial = denial.filter(|it| it.operation != "http");
             }
-            Kind::KernelDenied(denied) if !denied.quiet => denial = denied.denial.as_ref(),
-            Kind::NameLookup(lookup) if !lookup.quiet => denial = lookup.denial.as_ref(),
-            Kind::HttpRequest(request) if !request.quiet => denial = request.denial.as_ref(),
             Kind::EventsLost(lost) => self.lost += lost.denied + lost.allowed,
             Kind::LogPruned(pruned) => {
                 for unexported in &pruned.unexported {

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tonic::Streaming;
 use tonic::transport::Channel;
 
-use crate::connection::{self, RECONNECT_INTERVAL};
+use crate::connection;
 
 struct Attendant {
     home: Home,
@@ -28,7 +28,7 @@ type Session = (RequestsClient<Channel>, Streaming<ListRequestsResponse>);
 pub(crate) fn start(home: &Home, run: RunId) -> anyhow::Result<Attendance> {
     let questions = Questions::new()?;
     let attendant = Attendant { home: home.clone(), run: run.to_string(), questions: Arc::clone(&questions) };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = connection::single_threaded_runtime()?;
     // This is done before the command starts, so that its first connection is held too.
     let session = runtime.block_on(attendant.attend())?;
     let (sender, answers) = mpsc::unbounded_channel();
@@ -69,7 +69,7 @@ impl Attendant {
                     problems.retain(|id, _| pending.iter().any(|request| request.id == *id));
                 } else {
                     self.questions.set(Vec::new());
-                    session = self.attend_again().await;
+                    session = connection::reconnect(|| self.attend()).await;
                     continue;
                 },
                 Some(answer) = answers.recv() => {
@@ -90,16 +90,6 @@ impl Attendant {
                 problem: problems.get(&request.id).map(|(_, problem)| problem.clone()),
             };
             self.questions.set(pending.iter().map(question).collect());
-        }
-    }
-
-    /// Waits for the next broker.
-    async fn attend_again(&self) -> Session {
-        loop {
-            tokio::time::sleep(RECONNECT_INTERVAL).await;
-            if let Ok(session) = self.attend().await {
-                return session;
-            }
         }
     }
 }

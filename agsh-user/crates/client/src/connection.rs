@@ -19,7 +19,7 @@ use tonic::{Code, Response, Status, Streaming};
 /// The size limit for a reply that is a list. Command lines and reasons can take a list past gRPC's default of 4 MiB.
 pub(crate) const MAX_LIST_BYTES: usize = 256 << 20;
 /// How often a stream is opened again while the services are down. Each attempt costs one failed `connect`.
-pub(crate) const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(250);
 /// Calls have no deadline, as long as the broker answers HTTP/2 pings. A call fails if the broker is silent for this
 /// interval plus [`PING_TIMEOUT`], which is long enough for services that are just starting.
 const PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -117,21 +117,28 @@ pub(crate) async fn read_stream(
         if is_new_outage {
             print_error(&format!("{}; waiting to resume", to_error(&status)));
         }
-        channel = loop {
-            tokio::time::sleep(RECONNECT_INTERVAL).await;
-            // Do not start the services. Someone stopped them, and a reader should not undo that.
-            if let Ok(channel) = connect_if_running(home).await {
-                break channel;
-            }
-        };
+        // Do not start the services. Someone stopped them, and a reader should not undo that.
+        channel = reconnect(|| connect_if_running(home)).await;
     }
+}
+
+/// Waits for the next broker, by repeating `attempt` until it succeeds.
+pub(crate) async fn reconnect<T, F: Future<Output = anyhow::Result<T>>>(attempt: impl Fn() -> F) -> T {
+    loop {
+        tokio::time::sleep(RECONNECT_INTERVAL).await;
+        if let Ok(connected) = attempt().await {
+            return connected;
+        }
+    }
+}
+
+pub(crate) fn single_threaded_runtime() -> anyhow::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
 }
 
 /// Runs `work` to completion on a single-threaded runtime.
 pub(crate) fn block_on<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
-    Ok(runtime.block_on(work))
+    Ok(single_threaded_runtime()?.block_on(work))
 }
 
 /// Runs a command to completion. If it fails, prints the error and returns the matching exit status.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use agsh_api::proto::audit_client::AuditClient;
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Denial, HttpRequest, KernelDenied, NameLookup, TailRequest};
+use agsh_api::proto::{Denial, TailRequest};
 use agsh_api::render::scrubbing_notice;
 use agsh_api::rules::BUILT_IN;
 use agsh_base::home::{Home, RUN_VARIABLE};
@@ -125,13 +125,11 @@ impl Footer {
     }
 
     fn add_event(&mut self, kind: Kind) {
+        if let Some(denial) = kind.shown_denial() {
+            self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
+            self.denials.push(denial.clone());
+        }
         match kind {
-            Kind::KernelDenied(KernelDenied { denial: Some(denial), quiet: false, .. })
-            | Kind::NameLookup(NameLookup { denial: Some(denial), quiet: false, .. })
-            | Kind::HttpRequest(HttpRequest { denial: Some(denial), quiet: false, .. }) => {
-                self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
-                self.denials.push(denial);
-            }
             Kind::KernelAllowed(allowed) if allowed.operation == "exec" => {
                 self.programs.insert(allowed.target);
             }

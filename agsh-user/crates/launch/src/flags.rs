@@ -156,8 +156,8 @@ impl PolicyFlags {
 
     /// Switches permanently to the user that these flags name, if the caller is root, and returns their directories.
     pub fn become_user(&self) -> anyhow::Result<UserDirectories> {
-        let directories = self.user_directories()?;
         let user = self.user()?;
+        let directories = UserDirectories::of(&user, Uid::effective());
         if Uid::effective().is_root() && !user.uid.is_root() {
             drop_root(&user)?;
         }

@@ -19,11 +19,8 @@ pub(crate) fn recent_denials(
     let mut searched = 0;
     log.visit_newest_first(&Filter { run_id: Some(run_id), kinds, ..Filter::default() }, u64::MAX, |event| {
         let denial = match event.kind {
-            Some(Kind::KernelDenied(event)) if !event.quiet => event.denial,
-            Some(Kind::NameLookup(event)) if !event.quiet => event.denial,
             Some(Kind::CallEnded(event)) => event.denial,
-            Some(Kind::HttpRequest(event)) if !event.quiet => event.denial,
-            _ => None,
+            other => other.as_ref().and_then(Kind::shown_denial).cloned(),
         };
         let is_new =
             |new: &Denial| found.iter().all(|seen| (&seen.operation, &seen.target) != (&new.operation, &new.target));

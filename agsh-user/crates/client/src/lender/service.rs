@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use tonic::Streaming;
 use tonic::transport::Channel;
 
-use crate::connection::{self, RECONNECT_INTERVAL};
+use crate::connection;
 use crate::lender::store::{self, SecretCommand};
 use crate::lender::{command, login};
 
@@ -41,7 +41,7 @@ pub(crate) fn start(
     sealed: &SealedManifest,
     logins: Vec<Login>,
 ) -> anyhow::Result<Option<Companion>> {
-    let rules = sealed.requests().chain(sealed.engine.iter().flat_map(|engine| engine.requests()));
+    let rules = sealed.requests_with_engine();
     let named: Vec<_> = rules.filter_map(HttpRule::secret).collect();
     let mut commands = match &sealed.survey.user_config {
         Some(directory) if !named.is_empty() => store::load(directory)?,
@@ -53,8 +53,7 @@ pub(crate) fn start(
     }
     wipe::start();
     let lender = Lender { home: home.clone(), run, evaluator: Evaluator::new(sealed.clone())?, commands, logins };
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")?;
+    let runtime = connection::single_threaded_runtime()?;
     let loan = runtime.block_on(lender.lend_at_start()).context("cannot lend the run its secrets")?;
     let (stop, stopped) = oneshot::channel::<()>();
     Ok(Some(Companion::start(move || runtime.block_on(lender.serve(loan, stopped)), move || drop(stop))?))
@@ -88,7 +87,7 @@ impl Lender {
                 loop {
                     match loan.1.message().await {
                         Ok(Some(wanted)) => return wanted,
-                        Ok(None) | Err(_) => loan = self.lend_again().await,
+                        Ok(None) | Err(_) => loan = connection::reconnect(|| self.lend()).await,
                     }
                 }
             };
@@ -104,16 +103,6 @@ impl Lender {
             tokio::select! {
                 request = self.run_command(wanted, false) => drop(loan.0.supply(request).await),
                 _ = &mut stopped => return,
-            }
-        }
-    }
-
-    /// Waits for the next broker.
-    async fn lend_again(&self) -> Loan {
-        loop {
-            tokio::time::sleep(RECONNECT_INTERVAL).await;
-            if let Ok(loan) = self.lend().await {
-                return loan;
             }
         }
     }

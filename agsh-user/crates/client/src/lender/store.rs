@@ -2,12 +2,11 @@
 //! who controls the broker, or who holds one of the user's tokens, can have a program run as the user.
 
 use std::collections::BTreeMap;
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_api::proto;
 use agsh_base::atomic_file;
+use agsh_project::StateDirectory;
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -43,9 +42,7 @@ pub(crate) fn put(directory: &Path, name: &str, command: Option<SecretCommand>) 
     if command.is_none() && !load(directory)?.contains_key(name) {
         return Ok(false);
     }
-    let locked = DirBuilder::new().recursive(true).mode(0o700).create(directory).and_then(|()| File::open(directory));
-    let locked = locked.with_context(|| format!("cannot open {}", directory.display()))?;
-    locked.lock().with_context(|| format!("cannot lock {}", directory.display()))?;
+    let _lock = StateDirectory::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
     let mut commands = load(directory)?;
     let previous = match command {
         Some(command) => commands.insert(name.into(), command),

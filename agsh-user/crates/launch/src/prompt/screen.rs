@@ -131,28 +131,30 @@ mod tests {
         \x1b\\[([0-9]{0,2}|65535)(;[0-9]{0,2})?[@A-MPSTXbdmr]";
 
     proptest! {
-            #![proptest_config(ProptestConfig {
-                rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-                failure_persistence: None,
-                ..ProptestConfig::default()
-            })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
-            #[test]
-            fn the_prompt_shows_whole_after_any_output_and_resizing(
-                steps in prop::collection::vec((OUTPUT, prop::option::weighted(0.1, (2..12_u16, 3..12_u16))), 0..40),
-            ) {
-                let (mut screen, mut terminal) = (Screen::new((5, 9)), Screen::new((5, 9)));
-                for (output, size) in &steps {
-                    for copy in [&mut screen, &mut terminal] {
-                        copy.follow(output.as_bytes());
-    if let Some(size) = *size { copy.resize(size); }
+        #[test]
+        fn the_prompt_shows_whole_after_any_output_and_resizing(
+            steps in prop::collection::vec((OUTPUT, prop::option::weighted(0.1, (2..12_u16, 3..12_u16))), 0..40),
+        ) {
+            let (mut screen, mut terminal) = (Screen::new((5, 9)), Screen::new((5, 9)));
+            for (output, size) in &steps {
+                for copy in [&mut screen, &mut terminal] {
+                    copy.follow(output.as_bytes());
+                    if let Some(size) = *size {
+                        copy.resize(size);
                     }
                 }
-                terminal.follow(screen.cover(&["ab".into(), "cd".into()]).as_bytes());
-                let shown: Vec<_> = terminal.parser.screen().rows(0, 2).collect();
-                prop_assert_eq!(&shown[shown.len() - 2..], ["ab", "cd"]);
-                terminal.follow(screen.restore().as_bytes());
-                prop_assert_eq!(terminal.parser.screen().alternate_screen(), screen.parser.screen().alternate_screen());
             }
+            terminal.follow(screen.cover(&["ab".into(), "cd".into()]).as_bytes());
+            let shown: Vec<_> = terminal.parser.screen().rows(0, 2).collect();
+            prop_assert_eq!(&shown[shown.len() - 2..], ["ab", "cd"]);
+            terminal.follow(screen.restore().as_bytes());
+            prop_assert_eq!(terminal.parser.screen().alternate_screen(), screen.parser.screen().alternate_screen());
         }
+    }
 }

@@ -271,6 +271,11 @@ impl SealedManifest {
         self.http.iter().chain(self.model.iter().flat_map(Model::servers).map(|server| &server.rule))
     }
 
+    /// Returns [`Self::requests`], followed by those of the run's engine.
+    pub fn requests_with_engine(&self) -> impl Iterator<Item = &HttpRule> {
+        self.requests().chain(self.engine.iter().flat_map(|engine| engine.requests()))
+    }
+
     /// Returns the names of the secrets that the HTTP rules use.
     pub fn secrets(&self) -> BTreeSet<&str> {
         self.http.iter().filter(|rule| !rule.written.methods.is_empty()).filter_map(HttpRule::secret).collect()

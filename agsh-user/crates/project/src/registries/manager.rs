@@ -9,6 +9,7 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+use crate::outside;
 use crate::project::Project;
 
 pub(super) trait Manager: Sync {
@@ -114,7 +115,9 @@ pub(super) fn netrc_path(project: &Project) -> PathBuf {
 
 /// Returns the path in the user's `variable`, or else `usual` in their home.
 pub(super) fn moved_or(project: &Project, variable: &str, usual: &str) -> PathBuf {
-    let moved = project.variables_outside_workspace().remove(variable).map(PathBuf::from);
+    let mut only = project.variable(variable).map(|value| (variable.into(), value.into())).into_iter().collect();
+    outside::keep_safe_variables(&mut only, &project.workspace, |_| false);
+    let moved = only.remove(variable).map(PathBuf::from);
     moved.filter(|path| path.is_absolute()).unwrap_or_else(|| project.home.join(usual))
 }
 
