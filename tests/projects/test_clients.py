@@ -1,4 +1,6 @@
-"""Clients that read none of the usual variables, or that start through one of Debian's wrapper scripts."""
+"""Clients that read none of the usual variables, or that start through a wrapper script or a profile's links."""
+
+import subprocess
 
 import pytest
 
@@ -26,3 +28,13 @@ def test_a_client_reaches_what_an_http_rule_allows_and_no_more(person, client):
 def test_psql_starts(person):
     person.types("agsh init")
     assert "PostgreSQL" in person.runs_unnoticed("psql --version")
+
+
+def test_a_program_from_nix_runs(person):
+    """Nix builds the profile, whose links lead from the home into the store."""
+    # The guest sees any store that this machine has.
+    subprocess.run(["mount", "--mkdir", "-t", "tmpfs", "-o", f"uid={person.name}", "nix", "/nix"], check=True)
+    person.types("mkdir -p ~/own/bin; cp /usr/bin/echo ~/own/bin/sort; nix-env --install $(nix-store --add ~/own)")
+    person.env["PATH"] = f"{person.home}/.nix-profile/bin:{person.env['PATH']}"
+    person.types("agsh init")
+    assert person.runs_unnoticed("sort from Nix") == "from Nix\n"

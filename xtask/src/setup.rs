@@ -53,6 +53,7 @@ const PROJECT_PACKAGES: &[&str] = &[
     "libmaven-resources-plugin-java",
     "libsurefire-java",
     "maven",
+    "nix-bin",
     "openssh-client",
     "openssh-server",
     "pre-commit",
