@@ -37,6 +37,8 @@ pub enum Action {
     Bpf,
     Receive,
     SocketOption,
+    /// A file got another name, through which it can be changed.
+    LinkFrom,
 }
 
 /// Why the operation was allowed or denied.
@@ -100,7 +102,9 @@ pub struct Record {
     /// The rights that were needed; for a denial, only those that were missing.
     pub need: Rights,
     pub flags: u8,
-    pub padding: u32,
+    /// The host's process id of the command that the process belongs to, if the run's own command started that one.
+    /// With [`Self::UNDER_THREAD`], it is instead the worker's thread that started the process's subreaper.
+    pub command: u32,
 }
 
 impl Record {
@@ -115,4 +119,8 @@ impl Record {
     pub const ADDRESS: u8 = 1 << 4;
     /// The path of a denial is an existing directory.
     pub const DIRECTORY: u8 = 1 << 5;
+    /// `command` is a thread id in the run's PID namespace.
+    pub const UNDER_THREAD: u8 = 1 << 6;
+    /// The worker acted, for the process that the record names.
+    pub const BY_WORKER: u8 = 1 << 7;
 }

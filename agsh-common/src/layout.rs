@@ -92,6 +92,8 @@ layout! {
     task_real_cred: Offset(&["task_struct.real_cred"]),
     task_personality: Offset(&["task_struct.personality"]),
     task_tgid: Offset(&["task_struct.tgid"]),
+    task_id: Offset(&["task_struct.pid"]),
+    task_name: Offset(&["task_struct.comm"]),
     task_parent: Offset(&["task_struct.real_parent"]),
     task_signal: Offset(&["task_struct.signal"]),
     task_thread_pid: Offset(&["task_struct.thread_pid"]),

@@ -54,7 +54,10 @@ impl Class {
     pub fn of(action: u8, denied: bool) -> Self {
         if denied {
             Self::Denied
-        } else if action <= Action::Ioctl as u8 || action == Action::MapExecutable as u8 {
+        } else if action <= Action::Ioctl as u8
+            || action == Action::MapExecutable as u8
+            || action == Action::LinkFrom as u8
+        {
             Self::Bulk
         } else {
             Self::Notable

@@ -309,11 +309,36 @@ impl Task {
         local_number(peek(self.0 + layout!(task_thread_pid)))
     }
 
+    /// Returns the thread id in the host's PID namespace.
+    #[inline(always)]
+    pub fn thread(self) -> u32 {
+        peek(self.0 + layout!(task_id))
+    }
+
+    /// Returns the address of the task's name, which has 16 bytes.
+    #[inline(always)]
+    pub fn name(self) -> u64 {
+        self.0 + layout!(task_name)
+    }
+
     /// Returns the session id in the run's PID namespace.
     #[inline(always)]
     pub fn local_session(self) -> u32 {
         const PIDTYPE_SID: u64 = 3;
-        local_number(peek(peek::<u64>(self.0 + layout!(task_signal)) + layout!(signal_pids) + 8 * PIDTYPE_SID))
+        local_number(self.pid_of_type(PIDTYPE_SID))
+    }
+
+    /// Returns the id of the process group in the host's PID namespace.
+    #[inline(always)]
+    pub fn group(self) -> u32 {
+        const PIDTYPE_PGID: u64 = 2;
+        peek(self.pid_of_type(PIDTYPE_PGID) + layout!(pid_numbers))
+    }
+
+    /// Returns the address of a `struct pid`.
+    #[inline(always)]
+    fn pid_of_type(self, kind: u64) -> u64 {
+        peek(peek::<u64>(self.0 + layout!(task_signal)) + layout!(signal_pids) + 8 * kind)
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@
 #![expect(clippy::inline_always, reason = "the verifier loses bounds across calls, and the stack is 512 bytes")]
 #![expect(clippy::cast_possible_truncation, reason = "hook arguments and loop state are 64-bit slots")]
 
+mod actor;
 mod addresses;
 mod hard_links;
 mod hooks;

@@ -13,7 +13,8 @@ use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
-use crate::kernel::{Dentry, Loop, Task, layout, opaque, peek, unknown_zero};
+use crate::actor;
+use crate::kernel::{Dentry, Loop, layout, opaque, peek, unknown_zero};
 use crate::sandbox::{self, Sandbox, Verdict};
 
 #[btf_map]
@@ -25,8 +26,6 @@ static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
 static SEEN: LruHashMap<[u64; 4], u8, { 1 << 12 }> = LruHashMap::new();
 
 const EEXIST: i32 = 17;
-/// The maximum number of parents to follow from the process of an event to the command that it descends from.
-const MAX_ANCESTORS: u32 = 64;
 
 /// An event that has not been written to the ring buffer yet.
 #[repr(C)]
@@ -207,10 +206,8 @@ fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut
 
 #[inline(never)]
 fn fill(record: &mut Record, report: &Report, worker: u32) {
-    let task = Task::current();
     record.run = report.run;
     record.address = report.address;
-    record.pid = task.tgid();
     record.detail = report.detail;
     record.port = report.port;
     record.name_len = 0;
@@ -218,39 +215,9 @@ fn fill(record: &mut Record, report: &Report, worker: u32) {
     record.cause = report.cause;
     record.need = report.need;
     record.flags = report.flags;
-    record.padding = 0;
-    // SAFETY: the helper is given the size of the buffer.
-    unsafe {
-        record.time_nanos = helper::bpf_ktime_get_boot_ns();
-        helper::bpf_get_current_comm(record.process_name.as_mut_ptr().cast(), 16);
-    }
-    record.origin = if record.pid == worker {
-        task.local_thread()
-    } else {
-        // SAFETY: the helper has no preconditions. Unlike `Task::current`, it returns a scalar to the verifier.
-        let mut climb = FindCommand { task: Task(unsafe { helper::bpf_get_current_task() }), worker: worker.into() };
-        climb.run(MAX_ANCESTORS);
-        climb.task.local_session()
-    };
-}
-
-/// Follows parent links up to the ancestor that is a direct child of the worker.
-#[repr(C)]
-struct FindCommand {
-    task: Task,
-    worker: u64,
-}
-
-impl Loop for FindCommand {
-    #[inline(always)]
-    fn step(&mut self, _: u64) -> bool {
-        let parent = self.task.parent();
-        let go_on = u64::from(parent.tgid()) != self.worker;
-        if go_on {
-            self.task = parent;
-        }
-        go_on
-    }
+    // SAFETY: the helper has no preconditions.
+    record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
+    actor::describe_current(record, worker);
 }
 
 /// Copies a path's components into an entry in reverse order, from the leaf to the root.

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from support.agsh import populate
+from support.agsh import Agsh, populate
+from support.changes import Workspace
+from support.guest import new_directory
 from support.probe import Probe
 
 pytestmark = pytest.mark.slow("oldest")
@@ -143,3 +145,20 @@ def test_another_spelling_does_not_open_a_denied_file(agsh, root):
             assert "case-insensitive" in agsh.denials(probe.run_id)[-1]["message"], place
     with Probe(agsh, root / "ext4", manifest(f"read = {places}")) as probe:
         assert [probe.attempt(f"read('{place}/PLAIN/FILE')") for place in places] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("name", ["xfs", "btrfs"])
+def test_the_store_of_changes_shares_blocks_with_the_workspace(root, name):
+    home = populate(root / name / "home", {}, "alice")
+    agsh = Agsh(new_directory(), home, ["--user", "alice", "--enforcement", "landlock"])
+    content = os.urandom(1 << 20)
+    here = Workspace(agsh, populate(root / name / "project", {"large": content}, "alice"), None)
+    try:
+        here.run("true")
+        [copy] = home.glob("changes/*/objects/*/*")
+        assert "shared" in subprocess.check_output(["/usr/sbin/filefrag", "-sv", copy], text=True)
+        here.run("echo >large")
+        here.undo("--user", "alice")
+        assert (here.path / "large").read_bytes() == content
+    finally:
+        agsh.stop()

@@ -165,7 +165,8 @@ def test_a_move_that_copies_keeps_what_mv_keeps(agsh, tree, account):
 
     # A rename would give the tree other rights, so it is copied.
     manifest = 'extends = ["engineer"]\nfs.deny = ["new/d/key"]'
-    with Session(agsh, root, manifest) as mcp:
+    # Recording would read the link, which sets its access time.
+    with Session(agsh, root, manifest, "--no-undo") as mcp:
         for name in names:
             os.chown(root / "d" / name, account.pw_uid, account.pw_gid, follow_symlinks=False)
             os.utime(root / "d" / name, ns=(10**18 + 1, 10**18 + 2), follow_symlinks=False)

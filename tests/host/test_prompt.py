@@ -80,7 +80,7 @@ def test_once_ends_with_the_connection(desk, web):
 def test_always_edits_the_manifest_and_keeps_its_comments(desk):
     desk.run(GET)
     desk.answer("3")
-    desk.expect(r"hello\nstatus 0\nouter\$$")
+    desk.expect(r"(?s)hello\nstatus 0\n.*outer\$$")
     text = (desk.workspace / "agsh.toml").read_text()
     assert text.startswith("# Mine.\n")
     assert [it["url"] for it in tomllib.loads(text)["net"]["http"]] == ["https://old.test", "https://new.test"]

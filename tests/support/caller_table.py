@@ -132,6 +132,7 @@ ROUTES = {
     "GET /api/v1/runs/{id}": Row("runs:read", READERS, the_run, names_the_run),
     "GET /api/v1/runs/{id}/events": Row("events:read", READERS, the_run, names_the_run),
     "GET /api/v1/runs/{id}/diff/{other}": Row("events:read", READERS, the_run, names_the_run),
+    "GET /api/v1/runs/{id}/changes": Row("changes:read", OWNERS, the_run, names_the_run),
     "GET /metrics": Row("metrics:read", {"auditor", "root"}, otherwise=DENIED),
     "POST /api/v1/runs/{id}/pause": Row("runs:control", OWNERS, the_run),
     "POST /api/v1/runs/{id}/resume": Row("runs:control", OWNERS, the_run),

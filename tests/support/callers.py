@@ -17,7 +17,7 @@ from support.human_door import bearer, begin, request
 PEOPLE = {"user": "alice", "other": "bob", "auditor": "carol", "approver": "dave", "root": "root"}
 SCOPES = ["runs:read", "runs:control", "events:read", "requests:read", "requests:decide"]
 SCOPES += ["secrets:read", "secrets:write", "messages:read", "messages:write"]
-SCOPES += ["triggers:read", "triggers:write", "chat", "metrics:read"]
+SCOPES += ["triggers:read", "triggers:write", "chat", "metrics:read", "changes:read"]
 
 OK, HIDDEN, DENIED, UNKNOWN = "ok", "hidden", "denied", "unknown"
 CODES = {

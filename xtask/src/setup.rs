@@ -39,6 +39,7 @@ const TEST_PACKAGES: &[&str] = &[
     "shellcheck",
     "sqlite3",
     "sudo",
+    "strace",
     "tmux",
     "tzdata",
     "xfsprogs",

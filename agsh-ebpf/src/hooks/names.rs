@@ -137,8 +137,11 @@ fn relocate(sandbox: Sandbox, old: Dentry, new: Dentry, way: Way) -> Verdict {
     } else {
         if way == Way::Link {
             hard_links::note_link(sandbox, old);
-        } else {
-            Report::path(sandbox, leave, old, need_from, from.cause()).decide(Verdict::ALLOW);
+        }
+        // A change through the new link will not name the old one.
+        if way != Way::Link || !to.rights().is_write_once() {
+            let (action, need) = if way == Way::Link { (Action::LinkFrom, need_to) } else { (leave, need_from) };
+            Report::path(sandbox, action, old, need, from.cause()).decide(Verdict::ALLOW);
         }
         (arrive, new, need_to, to.cause(), Verdict::ALLOW)
     };

@@ -3,11 +3,12 @@
 use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::helpers::generated::bpf_ktime_get_boot_ns;
 
 use crate::hard_links;
 use crate::kernel::{Dentry, Task};
 use crate::report::Report;
-use crate::sandbox::{Sandbox, Verdict};
+use crate::sandbox::{self, Sandbox, Verdict};
 use crate::walk::{self, Found};
 
 /// Selects when an allowed operation is reported, in a run that was not started with `--record`.
@@ -16,7 +17,7 @@ pub enum Log {
     Never,
     /// Report it, unless the file is on a file system that is private to the run.
     Change,
-    /// Like `Change`, but only for regular files and directories, and only once for each.
+    /// Like `Change`, but only for regular files and directories, and only once a second for each file and process.
     FirstChange,
     /// Do not report it, but mark the file as reported, because its creation has just been reported.
     AlreadyReported,
@@ -148,10 +149,27 @@ fn is_news(sandbox: Sandbox, dentry: Dentry, found: Found, log: Log) -> bool {
         Log::Change => true,
         Log::FirstChange | Log::AlreadyReported => {
             let inode = dentry.inode();
-            let key = inode.identity() ^ u64::from(dentry.super_block().device()).rotate_right(20);
+            let key = inode.identity()
+                ^ u64::from(dentry.super_block().device()).rotate_right(20)
+                ^ agsh_writer_key(sandbox.run);
             (inode.is_regular() || inode.is_directory()) && sandbox.is_first(key) && log == Log::FirstChange
         }
     }
+}
+
+/// Returns a number that differs between processes, and from one second to the next. For the worker it differs each
+/// time, since each of its writes may be for another call. This is a global BPF function, so the verifier does not
+/// follow both outcomes through the rest of a hook.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn agsh_writer_key(run: u64) -> u64 {
+    const ABOUT_A_SECOND: u32 = 30;
+    let process = bpf_get_current_pid_tgid() >> 32;
+    // SAFETY: the helper has no preconditions.
+    let now = unsafe { bpf_ktime_get_boot_ns() };
+    let is_worker = sandbox::state(run).is_some_and(|state| u64::from(state.worker) == process);
+    let time = if is_worker { now } else { now >> ABOUT_A_SECOND };
+    (process << 32 ^ time).wrapping_mul(0xff51_afd7_ed55_8ccd)
 }
 
 /// Denies and reports an operation that is always forbidden, whatever the table says.

@@ -1,10 +1,13 @@
 //! Hooks for operations on another process. A run may act on its own processes, except for its worker.
 
 use agsh_common::event::Action;
+use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use crate::kernel::{Task, argument, argument_is_null};
+use super::path::is_vetting;
+use crate::actor;
+use crate::kernel::{Task, argument, argument_is_null, peek};
 use crate::report::Report;
 use crate::sandbox::{Sandbox, Verdict, confined};
 
@@ -33,7 +36,14 @@ pub fn task_kill(context: LsmContext) -> i32 {
 /// This hook also covers `/proc/PID/{mem,fd,root,environ}`, `process_vm_readv` and `pidfd_getfd`.
 #[lsm(hook = "ptrace_access_check")]
 pub fn ptrace_access_check(context: LsmContext) -> i32 {
-    confined(|sandbox| reach(sandbox, Action::Trace, argument(&context, 0)))
+    confined(|sandbox| {
+        let verdict = reach(sandbox, Action::Trace, argument(&context, 0));
+        if verdict == Verdict::ALLOW && is_vetting(sandbox) {
+            // Read like this, the argument is a scalar, which a global function can take.
+            actor::note_vetted_process(sandbox.run, peek(context.as_ptr() as u64), sandbox.worker());
+        }
+        verdict
+    })
 }
 
 #[lsm(hook = "ptrace_traceme")]

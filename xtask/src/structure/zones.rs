@@ -24,7 +24,7 @@ const ZONES: [(Zone, &str); 5] = [
     (Zone::Root, "bpf enforcer sandbox"),
     (Zone::Run, "worker"),
     (Zone::Broker, "audit broker egress redact server verbs"),
-    (Zone::Caller, "agents client launch mcp project"),
+    (Zone::Caller, "agents changes client launch mcp project"),
 ];
 /// The crate that each of [`BINARIES`] calls.
 const ENTRY_CRATES: [&str; 4] = ["agsh-client", "agsh-enforcer", "agsh-server", "agsh-worker"];

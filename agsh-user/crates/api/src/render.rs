@@ -138,6 +138,32 @@ pub fn details(event: &Event, kind: &Kind) -> String {
     }
 }
 
+/// Says what a call is about: a command with its arguments, both paths of a move, or else its target.
+pub fn call_subject(call: &proto::CallStarted) -> String {
+    #[derive(Default, serde::Deserialize)]
+    #[serde(default)]
+    struct Arguments {
+        argv: Vec<String>,
+        to: Option<String>,
+    }
+    match serde_json::from_str(&call.arguments).unwrap_or_default() {
+        Arguments { argv, .. } if !argv.is_empty() => text::command_line(&argv),
+        Arguments { to: Some(to), .. } if call.verb == "move_path" => format!("{} -> {to}", call.target),
+        _ => call.target.clone(),
+    }
+}
+
+/// Says how a command or a request went wrong, although its call succeeded. It is empty if nothing did.
+pub fn call_failure(call: &proto::CallEnded) -> String {
+    let result: serde_json::Value = serde_json::from_str(&call.result).unwrap_or_default();
+    match (result["exit_code"].as_i64(), result["status"].as_u64()) {
+        _ if result["timed_out"] == true => "timed out".into(),
+        (Some(code), _) if code != 0 => format!("exited {code}"),
+        (_, Some(status @ 400..)) => format!("status {status}"),
+        _ => String::new(),
+    }
+}
+
 fn call_ended(call: &proto::CallEnded) -> String {
     let why = match &call.denial {
         Some(denial) => format!(" ({})", denial.rule),
@@ -263,7 +289,12 @@ mod tests {
             enforcement: "bpf".into(),
             scope: [("repo".into(), "app".into())].into(),
             hash: "ab".into(),
-            kind: Some(Kind::KernelDenied(proto::KernelDenied { process, denial: Some(denial), quiet: false })),
+            kind: Some(Kind::KernelDenied(proto::KernelDenied {
+                process,
+                denial: Some(denial),
+                call_id: 3,
+                ..Default::default()
+            })),
         }
     }
 
@@ -273,6 +304,7 @@ mod tests {
         let expected = json!({
             "seq": 7, "time": "2023-11-14T22:13:20.120000000Z", "run_id": "r1", "uid": 1000, "enforcement": "bpf",
             "scope": {"repo": "app"}, "hash": "ab", "kind": "kernel_denied", "quiet": false,
+            "call_id": 3, "command_pid": 0,
             "process": {"pid": 42, "name": "cat"},
             "denial": {
                 "operation": "read", "action": "open", "target": "/x", "rule": "no rule grants this",

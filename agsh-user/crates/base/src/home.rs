@@ -10,6 +10,10 @@ pub const RUN_VARIABLE: &str = "AGSH_RUN_ID";
 /// Where a user's configuration is in their home directory, unless `XDG_CONFIG_HOME` moves it.
 pub const USER_CONFIG: &str = ".config/agsh";
 
+/// Where the store of what a user's runs have changed is in their home directory. `XDG_STATE_HOME` does not move it, so
+/// that the floor of every run can name it.
+const USER_CHANGES: &str = ".local/state/agsh/changes";
+
 /// The directories of one installation.
 #[derive(Clone, Debug)]
 pub struct Home {
@@ -73,6 +77,11 @@ impl Home {
         self.runtime.join("listeners")
     }
 
+    /// The file that has the board's URL, or is empty if the board is off.
+    pub fn board_url(&self) -> PathBuf {
+        self.runtime.join("board")
+    }
+
     /// The socket of the agent door. It is in a subdirectory, which is the only part of `runtime` that a run may reach.
     pub fn agent_socket(&self) -> PathBuf {
         self.runtime.join("door/agent.sock")
@@ -86,6 +95,16 @@ impl Home {
     /// The directory that holds a file of trusted CA certificates for each run that has a proxy.
     pub fn trust(&self) -> PathBuf {
         self.runtime.join("door/trust")
+    }
+
+    /// With `AGSH_HOME`, the directory that holds each user's store of changes.
+    pub fn all_changes(&self) -> Option<PathBuf> {
+        self.moved_to.as_ref().map(|top| top.join("changes"))
+    }
+
+    /// The store of changes of the user `uid`, whose home directory is `user_home`.
+    pub fn changes(&self, uid: u32, user_home: &Path) -> PathBuf {
+        self.all_changes().map_or_else(|| user_home.join(USER_CHANGES), |all| all.join(uid.to_string()))
     }
 
     pub fn runs(&self) -> PathBuf {

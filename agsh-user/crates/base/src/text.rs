@@ -88,6 +88,22 @@ pub fn clip(text: &str) -> String {
     format!("{}...{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
 }
 
+/// Formats a command for a person. A shell's `-c` is left out, since agents wrap each of their commands in one.
+pub fn command_line(argv: &[String]) -> String {
+    let name = argv.first().and_then(|program| program.rsplit('/').next()).unwrap_or_default();
+    if let [_, flags @ .., script] = argv
+        && ["sh", "bash", "zsh", "dash"].contains(&name)
+        && flags.iter().all(|flag| flag.starts_with('-'))
+        && flags.iter().any(|flag| !flag.starts_with("--") && flag.contains('c'))
+    {
+        return script.clone();
+    }
+    let is_plain = |word: &str| !word.is_empty() && !word.contains(|c: char| c.is_whitespace() || c == '\'');
+    let quote =
+        |word: &String| if is_plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    argv.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
 /// Keeps at most the last `bytes` bytes of `text`, cutting at a character boundary.
 pub fn keep_end(text: &mut String, bytes: usize) {
     text.drain(..text.ceil_char_boundary(text.len().saturating_sub(bytes)));

@@ -184,7 +184,7 @@ mod tests {
             fs::write(cgroup.join("cgroup.subtree_control"), "memory pids").unwrap();
         }
         assert_eq!(run.limit(&declared, SHARE).unwrap(), DefaultLimits { memory: Some(1 << 30), processes: None });
-        assert_eq!([run.read("memory.max"), run.read("pids.max")], ["1073741824", "7"]);
+        assert_eq!([run.read("memory.max"), run.read("pids.max")], ["1073741824", "8"]);
     }
 
     #[test]

@@ -9,8 +9,10 @@ use agsh_api::proto::{CallEnded, CallStarted, Process};
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::Object;
 use agsh_base::text::clip;
+use agsh_egress::Requester;
+use agsh_jobs::changes;
 use agsh_redact::CallRedactor;
-use agsh_verbs::{Answer, Call, Failure, Prepared, Progress, Refusal, StepRunner, registry};
+use agsh_verbs::{Answer, Call, ChangeLabel, Failure, Prepared, Progress, Refusal, StepRunner, registry};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
@@ -22,6 +24,8 @@ use crate::run::Run;
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
 /// How long after its deadline a verb that stops its own work may take to return.
 const GRACE_PERIOD: Duration = Duration::from_secs(30);
+/// How long a call waits for a checkpoint. The first may have to copy the whole workspace.
+const CHECKPOINT_TIMEOUT: Duration = Duration::from_mins(2);
 
 /// The origin of a call: either a client, or a call that makes further calls as its steps.
 #[derive(Clone)]
@@ -99,10 +103,26 @@ impl Caller {
 
         let start = Instant::now();
         let result = match prepared {
-            Ok(prepared) => tokio::select! {
-                result = self.work(id, prepared, progress) => result,
-                () = cancelled => Err(Failure::Error("the call was cancelled".into())),
-            },
+            Ok(mut prepared) => {
+                let label = prepared.change.take();
+                let changes_files = label.is_some();
+                let work = async {
+                    if let Some(label) = label {
+                        self.begin_change(id, verb, label).await;
+                    }
+                    let requester =
+                        Requester { process: Some(self.process.clone()), call_id: id, ..Requester::default() };
+                    requester.during(self.work(id, prepared, progress)).await
+                };
+                let result = tokio::select! {
+                    result = work => result,
+                    () = cancelled => Err(Failure::Error("the call was cancelled".into())),
+                };
+                if changes_files {
+                    self.end_change(id, result.as_ref().ok()).await;
+                }
+                result
+            }
             Err(failure) => Err(failure),
         };
         let result = result.map_err(|failure| failure.with_advice(&run.context));
@@ -122,6 +142,22 @@ impl Caller {
             .await
             .map_err(|error| Failure::Error(format!("the call was made, but its result is withheld: {error}")))?;
         Ok((id, result?))
+    }
+
+    /// Has the recorder of changes take a checkpoint. The call goes on without one, as it must if nothing is recorded.
+    async fn checkpoint(&self, request: changes::Request) {
+        let _ = tokio::time::timeout(CHECKPOINT_TIMEOUT, self.run.context.ask_recorder(request)).await;
+    }
+
+    async fn begin_change(&self, call_id: u64, verb: &str, ChangeLabel { text, path }: ChangeLabel) {
+        let run = self.run.record().id.to_string();
+        self.checkpoint(changes::Request::CallBegins { run, call_id, verb: verb.into(), text, target: clip(&path) })
+            .await;
+    }
+
+    async fn end_change(&self, call_id: u64, answer: Option<&Answer>) {
+        let job_id = answer.and_then(|answer| answer.fields.get("job_id")?.as_str()).map(String::from);
+        self.checkpoint(changes::Request::CallEnds { run: self.run.record().id.to_string(), call_id, job_id }).await;
     }
 
     async fn work(&self, id: u64, prepared: Prepared, progress: Progress) -> Result<Answer, Failure> {

@@ -1,6 +1,7 @@
 //! Explains an event record from the kernel: what was attempted, on which target, and which rule decided it.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use agsh_api::proto::{KernelAllowed, Process};
 use agsh_api::rules::{BUILT_IN, BY_NAME, NOT_LOOKED_UP, OWN_SOCKET};
@@ -8,6 +9,7 @@ use agsh_base::text;
 use agsh_common::event::{Action, Cause, Record};
 use agsh_common::net::NetRequest;
 use agsh_common::rights::Rights;
+use agsh_egress::Requester;
 use agsh_jobs::details::is_temporary_name;
 use agsh_policy::{Access, Decision};
 use agsh_verbs::Refusal;
@@ -21,7 +23,7 @@ pub(crate) enum Explained {
     /// `quiet` marks a harmless probe that the role expects. `recoverable` marks a kind of denial that programs often
     /// work around, which matters only if the command then fails.
     Denied {
-        process: Process,
+        requester: Requester,
         refusal: Refusal,
         quiet: bool,
         recoverable: bool,
@@ -34,14 +36,31 @@ pub(crate) fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) ->
     // A record lists a path's components leaf first. The kernel names an unnamed file `#` and its inode number.
     let last = name.split(|&byte| byte == b'/').next().unwrap_or_default();
     let is_unnamed = last.strip_prefix(b"#").is_some_and(|number| number.iter().all(u8::is_ascii_digit))
-        && [Action::Open as u8, Action::SetAttributes as u8].contains(&record.action);
+        && [Action::Open as u8, Action::SetAttributes as u8, Action::LinkFrom as u8].contains(&record.action);
     record.flags & (Record::PATH | Record::DENIED) == Record::PATH
         && is_from_worker(run, record)
         && (is_unnamed || is_temporary_name(last))
 }
 
 fn is_from_worker(run: &Run, record: &Record) -> bool {
-    record.pid == run.record().worker.pid.cast_unsigned()
+    record.pid == run.record().worker.pid.cast_unsigned() || record.flags & Record::BY_WORKER != 0
+}
+
+/// Returns the process, the call and the command that an event is to name. What the worker does for a client or for the
+/// proxy counts as done by that client, or by the program that connected.
+fn requester(run: &Run, record: &Record) -> Requester {
+    let name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
+    let process = Some(Process { pid: record.pid, name: text::from_bytes(name) });
+    let origins = &run.context.services.worker.origins;
+    let time = Duration::from_nanos(record.time_nanos);
+    if record.pid == run.record().worker.pid.cast_unsigned() {
+        let found = origins.find(record.origin, time).unwrap_or_default();
+        return Requester { process: found.process.or(process), ..found };
+    }
+    let thread = (record.flags & Record::UNDER_THREAD != 0).then_some(record.command);
+    let call_id = origins.find_process(record.origin, thread, time).map_or(0, |found| found.call_id);
+    let command_pid = if call_id == 0 && thread.is_none() { record.command } else { 0 };
+    Requester { process, call_id, command_pid, origin: None }
 }
 
 /// Returns `None` for a record that this version's BPF programs cannot have written. With `skip_rules`, the rule for a
@@ -49,8 +68,12 @@ fn is_from_worker(run: &Run, record: &Record) -> bool {
 pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool) -> Option<Explained> {
     let action = Action::try_read_from_bytes(&[record.action]).ok()?;
     let cause = Cause::try_read_from_bytes(&[record.cause]).ok()?;
-    let process_name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
-    let process = Process { pid: record.pid, name: text::from_bytes(process_name) };
+    let requester = requester(run, record);
+    let allowed = |Requester { process, call_id, command_pid, .. }, operation: &str, action, target, rule| {
+        let operation = operation.into();
+        let action = name_of(action).into();
+        Some(Explained::Allowed(KernelAllowed { process, operation, action, target, rule, call_id, command_pid }))
+    };
     let denied = record.flags & Record::DENIED != 0;
     // A program's dynamic loader is opened for execution like the program, but is only mapped.
     let action =
@@ -65,10 +88,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
         && let Some(file @ FileTarget { shown: Some(shown), .. }) = &file
         && let Some((operation, rule)) = run.evaluator_at(record.time_nanos).cite_grant(&file.aliases, file.need)
     {
-        let operation = operation.into();
-        let action = name_of(action).into();
-        let target = text::from_os(shown);
-        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+        return allowed(requester, operation, action, text::from_os(shown), rule);
     }
     let (target, decision) = target_and_decision(run, record, action, name, file, skip_rules);
     let operation = decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation);
@@ -84,9 +104,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
             _ => "granted under another name of the same file".into(),
         };
-        let operation = operation.into();
-        let action = action_name.into();
-        return Some(Explained::Allowed(KernelAllowed { process: Some(process), operation, action, target, rule }));
+        return allowed(requester, operation, action, target, rule);
     }
     // Linking a file that may not be read amounts to reading it, so that denial cites the rule too.
     let by_rule = |decision: &Decision| {
@@ -96,7 +114,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     if let Some(decision) = decision.filter(by_rule) {
         let quiet = decision.quiet || is_route_probe(action, record);
         let refusal = Refusal::by_rule(action_name, decision);
-        return Some(Explained::Denied { process, refusal, quiet, recoverable: false });
+        return Some(Explained::Denied { requester, refusal, quiet, recoverable: false });
     }
     let operation = if cause == Cause::ChangesRights { "write" } else { operation };
     let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
@@ -104,7 +122,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
         || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
     let quiet = is_route_probe(action, record) || (action == Action::CreateSocket && is_device_monitor(record.detail));
-    Some(Explained::Denied { process, refusal, quiet, recoverable })
+    Some(Explained::Denied { requester, refusal, quiet, recoverable })
 }
 
 /// Whether the record is of a `connect` to port 0, at which nothing can listen. `getaddrinfo` makes one for each address
@@ -214,6 +232,7 @@ fn name_of(action: Action) -> &'static str {
         Action::RenameFrom => "rename",
         Action::RenameTo => "rename_to",
         Action::Link => "link",
+        Action::LinkFrom => "link_from",
         Action::SetAttributes => "set_attributes",
         Action::ReadAttributes => "read_attributes",
         Action::Watch => "watch",

@@ -11,6 +11,7 @@ use agsh_api::proto::{self, Event, Intervention};
 use agsh_audit::{Change, Error};
 use agsh_base::error::{Context as _, Result};
 use agsh_common::event::Record;
+use agsh_egress::Requester;
 use agsh_ipc::batch::{Batch, Counters, FromBroker, HookFault, RawEvent};
 use agsh_ipc::ending::{Ending, Reason};
 use agsh_ipc::limit::Limit;
@@ -88,6 +89,8 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
             started.push(run);
         }
     }
+    let survivors = started.iter().filter(|run| inherited.contains(&run.record().id));
+    futures_util::future::join_all(survivors.map(|run| run.restore_jobs())).await;
     set_grants(broker, batch.regranted);
     add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
     for (id, counters) in &batch.counters {
@@ -219,12 +222,23 @@ fn add_kernel_events(
         *spent += start.elapsed();
         let kind = match explained {
             Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
-            Some(Explained::Denied { process, refusal, quiet, recoverable }) => {
+            Some(Explained::Denied {
+                requester: Requester { process, call_id, command_pid, .. },
+                refusal,
+                quiet,
+                recoverable,
+            }) => {
                 if !quiet {
                     let seen = Observation::Denied { origin: record.origin, refusal: refusal.clone(), recoverable };
                     run.context.observe(Duration::from_nanos(record.time_nanos), seen);
                 }
-                Kind::KernelDenied(proto::KernelDenied { process: Some(process), denial: Some(refusal.into()), quiet })
+                Kind::KernelDenied(proto::KernelDenied {
+                    process,
+                    denial: Some(refusal.into()),
+                    quiet,
+                    call_id,
+                    command_pid,
+                })
             }
             None => {
                 let denied = u64::from(record.flags & Record::DENIED != 0);

@@ -57,12 +57,13 @@ pub enum Scope {
     TriggersWrite,
     Chat,
     MetricsRead,
+    ChangesRead,
     /// The only scope that an agent's token can have. A person's token cannot have it.
     VerbsCall,
 }
 
 impl Scope {
-    pub const ALL: [(Self, &str); 14] = [
+    pub const ALL: [(Self, &str); 15] = [
         (Self::RunsRead, "runs:read"),
         (Self::RunsControl, "runs:control"),
         (Self::EventsRead, "events:read"),
@@ -76,6 +77,7 @@ impl Scope {
         (Self::TriggersWrite, "triggers:write"),
         (Self::Chat, "chat"),
         (Self::MetricsRead, "metrics:read"),
+        (Self::ChangesRead, "changes:read"),
         (Self::VerbsCall, "verbs:call"),
     ];
 

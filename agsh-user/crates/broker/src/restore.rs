@@ -1,10 +1,13 @@
 //! Rebuilds a run's state from the log after a restart, and closes the calls that the earlier broker left open.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CallEnded, CapabilityRequest, Event, HttpResponse, LiveRun};
 use agsh_audit::{Error, Log};
+use agsh_jobs::details::JobState;
+use agsh_jobs::job::Job;
 use agsh_verbs::registry;
 
 use crate::broker::Broker;
@@ -13,6 +16,8 @@ use crate::summary::{CHECKPOINT_EVENTS, Summary};
 use crate::{call, marks};
 
 const INTERRUPTED: &str = "agsh's services stopped during the call";
+/// How long a new broker waits for the workers. That of a paused run does not answer.
+const LIST_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What the log records about a run. The default value describes a new run.
 #[derive(Default)]
@@ -138,5 +143,19 @@ impl Broker {
             });
         }
         Ok(())
+    }
+}
+
+impl Run {
+    /// Asks the worker which call started each of its background jobs, so that their events go on naming it.
+    pub(crate) async fn restore_jobs(&self) {
+        let worker = &self.context.services.worker;
+        let Ok(Ok((done, _))) = tokio::time::timeout(LIST_TIMEOUT, worker.ask::<Vec<JobState>>(&Job::List)).await
+        else {
+            return;
+        };
+        for job in done.result.unwrap_or_default() {
+            worker.origins.add_job(job.origin, job.since, job.call_id);
+        }
     }
 }

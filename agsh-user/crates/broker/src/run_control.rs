@@ -1,6 +1,6 @@
 //! The control API's methods for listing live and past runs, and for killing a run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use crate::control::ControlApi;
 use crate::error::{ControlError, quoted};
 use crate::principal::{Principal, Scope};
 use crate::run::Run;
+use crate::search::Words;
 
 /// How many past runs a listing shows. Older ones are still in the log.
 const MAX_LISTED_RUNS: usize = 200;
@@ -23,19 +24,23 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 impl ControlApi {
-    /// Lists the principal's live runs, oldest first. `all` adds the latest runs whose events they may read.
-    pub async fn runs(&self, principal: &Principal, all: bool) -> Result<Vec<proto::Run>, ControlError> {
+    /// Lists the principal's live runs, oldest first. `all` adds the latest runs whose events they may read. Only
+    /// runs that match `search` count.
+    pub async fn runs(&self, principal: &Principal, all: bool, search: &str) -> Result<Vec<proto::Run>, ControlError> {
         principal.require_scope(Scope::RunsRead)?;
+        let words = Words::of(search)?;
         let is_visible = |run: &RunRecord| principal.controls(run) || (all && principal.reads_all);
         let live =
             self.0.runs.live().into_iter().filter(|run| is_visible(run.record()) && !self.has_ended_unlogged(run));
         let mut runs: BTreeMap<_, _> = live.map(|run| (run.record().id.to_string(), run.describe())).collect();
+        let live: BTreeSet<_> = runs.keys().cloned().collect();
+        runs.retain(|_, run| words.match_run(run));
         if all {
             let visible = principal.event_filter()?;
             runs = self
                 .0
                 .readers
-                .read(principal.uid, move |log| add_latest(log, visible, &mut runs).map(|()| runs))
+                .read(principal.uid, move |log| add_latest(log, visible, &words, &live, &mut runs).map(|()| runs))
                 .await?;
         }
         let mut runs: Vec<_> = runs.into_values().collect();
@@ -80,18 +85,29 @@ impl ControlApi {
     }
 }
 
-fn add_latest(log: &Log, visible: Filter, runs: &mut BTreeMap<String, proto::Run>) -> Result<(), Error> {
-    let mut latest = Vec::new();
+/// Adds the latest runs that have `words`, except those that are `live`.
+fn add_latest(
+    log: &Log,
+    visible: Filter,
+    words: &Words,
+    live: &BTreeSet<String>,
+    runs: &mut BTreeMap<String, proto::Run>,
+) -> Result<(), Error> {
+    let mut count = 0;
+    let mut failure = None;
     log.visit_newest_first(&Filter { kinds: vec!["run_started".into()], ..visible }, u64::MAX, |event| {
-        latest.extend(run_from_start_event(event));
-        latest.len() < MAX_LISTED_RUNS
-    })?;
-    for run in latest {
-        if !runs.contains_key(&run.run_id) {
-            runs.insert(run.run_id.clone(), with_ending(log, run)?);
+        match run_from_start_event(event).filter(|run| !live.contains(&run.run_id)).map(|run| with_ending(log, run)) {
+            Some(Ok(run)) if words.match_run(&run) => {
+                count += 1;
+                runs.insert(run.run_id.clone(), run);
+            }
+            Some(Err(error)) => failure = Some(error),
+            None if words.is_empty() => count += 1,
+            _ => {}
         }
-    }
-    Ok(())
+        count < MAX_LISTED_RUNS && failure.is_none()
+    })?;
+    failure.map_or(Ok(()), Err)
 }
 
 /// Describes a run from its `run_started` event. Returns `None` for any other event.

@@ -1,22 +1,22 @@
 //! Connects a run's [`RunEgress`] to the log, the enforcer and the run's worker.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
 use agsh_api::async_wire;
-use agsh_api::proto::Denial;
 use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Denial, Process};
 use agsh_audit::Log;
 use agsh_base::error::{Context as _, Error};
 use agsh_base::text;
-use agsh_egress::{Budget, EgressBackend, Fault, Loans, RunEgress};
+use agsh_egress::{Budget, EgressBackend, Fault, Loans, Requester, RunEgress};
 use agsh_ipc::batch::{AllowAddresses, FromBroker};
 use agsh_ipc::run::RunRecord;
 use agsh_jobs::details::SocketJob;
-use agsh_jobs::job::{Job, Reply};
+use agsh_jobs::job::{Job, SocketHolder};
 use agsh_policy::{Decision, Evaluator};
 use agsh_sys::clock;
+use agsh_sys::process::PidFd;
 use agsh_verbs::{ANY_ORIGIN, Observation, Refusal};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -30,17 +30,14 @@ struct EgressOwner {
     log: Log,
     enforcer: Arc<EnforcerClient>,
     requests: Arc<Requests>,
-    worker_socket: PathBuf,
 }
 
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
-    let worker_socket = record.id.worker_socket(&broker.home);
     let owner = EgressOwner {
         run,
         log: broker.log.clone(),
         enforcer: Arc::clone(&broker.enforcer),
         requests: Arc::clone(&broker.requests),
-        worker_socket,
     };
     let loans = match broker.runs.parent_of(record) {
         Some(parent) => Arc::clone(parent.context.services.run_egress.loans()),
@@ -100,7 +97,8 @@ impl EgressBackend for EgressOwner {
     fn denial(&self, action: &str, decision: Decision, report: bool) -> Denial {
         let refusal = Refusal::by_rule(action, decision);
         if report && let Some(run) = self.run.upgrade() {
-            let denied = Observation::Denied { origin: ANY_ORIGIN, refusal: refusal.clone(), recoverable: false };
+            let origin = Requester::current().origin.unwrap_or(ANY_ORIGIN);
+            let denied = Observation::Denied { origin, refusal: refusal.clone(), recoverable: false };
             run.context.observe(clock::since_boot(), denied);
         }
         refusal.into()
@@ -123,24 +121,28 @@ impl EgressBackend for EgressOwner {
         self.enforcer.flush(Some(run)).await;
     }
 
+    async fn find_requester(&self, socket: u64) -> Option<Requester> {
+        let worker = Arc::clone(&self.run.upgrade()?.context.services.worker);
+        let (done, fds) = worker.ask::<Option<SocketHolder>>(&Job::FindSocket(socket)).await.ok()?;
+        let SocketHolder { name, origin, thread } = done.result.ok()??;
+        let mut pids = fds.into_iter().map(|fd| PidFd::from(fd).pid());
+        let process = Some(Process { pid: pids.next()??, name: text::clip(&name) });
+        let call_id = worker.origins.find_process(origin, Some(thread), clock::since_boot()).map_or(0, |it| it.call_id);
+        let command_pid = if call_id == 0 { pids.next().flatten().unwrap_or(0) } else { 0 };
+        Some(Requester { process, call_id, command_pid, origin: Some(origin) })
+    }
+
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault> {
         const CONTEXT: &str = "cannot have the run's worker connect";
-        let mut worker = UnixStream::connect(&self.worker_socket).await.context(CONTEXT)?;
-        async_wire::send_async(&mut worker, &Job::Socket(SocketJob::Lend(addresses))).await.context(CONTEXT)?;
-        loop {
-            let (Reply::<()>::Done(done), mut sockets) =
-                async_wire::receive_with_async(&mut worker).await.context(CONTEXT)?
-            else {
-                continue;
-            };
-            done.result.map_err(|failure| Fault::Failed(text::clip(&failure.message)))?;
-            let socket =
-                std::net::TcpStream::from(sockets.pop().ok_or_else(|| Error::new("the run's worker lent no socket"))?);
-            return Ok(socket
-                .set_nonblocking(true)
-                .and_then(|()| socket.set_nodelay(true))
-                .and_then(|()| TcpStream::from_std(socket))
-                .context(CONTEXT)?);
-        }
+        let worker =
+            Arc::clone(&self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?.context.services.worker);
+        let job = Job::Socket(SocketJob::Lend(addresses));
+        let (done, mut sockets) =
+            worker.exchange::<()>(&job, Some(Requester::current()), |_| {}).await.context(CONTEXT)?;
+        done.result.map_err(|failure| Fault::Failed(text::clip(&failure.message)))?;
+        let socket =
+            std::net::TcpStream::from(sockets.pop().ok_or_else(|| Error::new("the run's worker lent no socket"))?);
+        let prepared = socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true));
+        Ok(prepared.and_then(|()| TcpStream::from_std(socket)).context(CONTEXT)?)
     }
 }

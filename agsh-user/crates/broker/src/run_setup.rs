@@ -9,7 +9,7 @@ use agsh_egress::Budget;
 use agsh_ipc::run::RunRecord;
 use agsh_policy::Mounts;
 use agsh_sys::wire::MAX_MESSAGE_BYTES;
-use agsh_verbs::{Children, Context, Services};
+use agsh_verbs::{Children, Context, Services, WorkerLink};
 use tokio::sync::{Semaphore, watch};
 
 use crate::broker::Broker;
@@ -28,15 +28,18 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     let redaction = broker.redactor.register_run(&record)?;
     let evaluator = Arc::clone(&manifest.evaluator);
     let manifest_sha256 = manifest.sha256.clone();
-    let worker_socket = record.id.worker_socket(&broker.home);
+    let worker = Arc::new(WorkerLink::new(record.id.worker_socket(&broker.home)));
     let limits = &record.sealed.limits;
     let parent = broker.runs.parent_of(&record);
     let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
     let terminal = parent.as_ref().map(|parent| Arc::clone(&parent.requests.terminal)).unwrap_or_default();
+    let top_worker = Arc::clone(parent.as_ref().map_or(&worker, |parent| &parent.context.services.top_worker));
     let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
     let services = |record: &RunRecord, run: &Weak<Run>| Services {
         event_sync: Arc::clone(&broker.enforcer) as _,
         log: broker.log.clone(),
+        worker,
+        top_worker,
         run_egress: run_egress::open(broker, record, run.clone()),
         authority: Arc::new(RunAuthority(Arc::clone(&broker.requests))),
         children: Children::default(),
@@ -51,7 +54,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         spent_by_ended_children: Default::default(),
         context: {
             let services = services(&record, run);
-            Arc::new(Context::new(agsh_verbs::registry::all(), record, evaluator, worker_socket, calls, services))
+            Arc::new(Context::new(agsh_verbs::registry::all(), record, evaluator, calls, services))
         },
         mounts,
         manifest_sha256,

@@ -64,9 +64,20 @@ impl LaunchClient {
     }
 
     async fn request(&self, uid: u32, id: RunId, action: StoredLaunchAction) -> Result<(Reply, Vec<OwnedFd>)> {
+        self.send(&Request::StoredLaunch { uid, id, action }).await
+    }
+
+    /// Sends a request that starts a helper, and returns the socket to that.
+    pub(crate) async fn start_helper(&self, request: &Request) -> Result<UnixStream> {
+        let socket = self.send(request).await?.1.pop().ok_or_else(|| Error::new("the enforcer started no helper"))?;
+        let socket = std::os::unix::net::UnixStream::from(socket);
+        socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)).context("cannot reach the helper")
+    }
+
+    async fn send(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {
         let asked = async {
             let mut enforcer = UnixStream::connect(&self.socket).await?;
-            async_wire::send_async(&mut enforcer, &Request::StoredLaunch { uid, id, action }).await?;
+            async_wire::send_async(&mut enforcer, request).await?;
             loop {
                 let answer =
                     tokio::time::timeout(SILENCE_TIMEOUT, async_wire::receive_with_async(&mut enforcer)).await??;
@@ -104,13 +115,7 @@ impl LaunchClient {
 
     /// Has the enforcer start an unattended launcher for a stored launch, and sends it `command`.
     pub(crate) async fn start(&self, uid: u32, id: RunId, command: &LauncherCommand) -> Result<UnattendedLauncher> {
-        let (_, mut fds) = self.request(uid, id, StoredLaunchAction::Start).await?;
-        let socket = fds.pop().ok_or_else(|| Error::new("the enforcer started no launcher"))?;
-        let socket = std::os::unix::net::UnixStream::from(socket);
-        let socket = socket
-            .set_nonblocking(true)
-            .and_then(|()| UnixStream::from_std(socket))
-            .context("cannot reach the launcher")?;
+        let socket = self.start_helper(&Request::StoredLaunch { uid, id, action: StoredLaunchAction::Start }).await?;
         let (mut reader, mut writer) = socket.into_split();
         let (sender, reports) = mpsc::channel(1);
         async_wire::send_async(&mut writer, command).await.context("cannot instruct the launcher")?;

@@ -1,6 +1,6 @@
 //! The control API's methods for the board: a run's details, its events from the newest back, and live updates.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event};
@@ -13,6 +13,7 @@ use crate::error::{ControlError, quoted};
 use crate::log_readers::EventStream;
 use crate::principal::{Principal, Scope};
 use crate::run_control::{run_from_start_event, with_ending};
+use crate::search::EventSearch;
 
 /// A page of a timeline ends at `PAGE_EVENTS` events, or with the event that takes it past `PAGE_BYTES`.
 const PAGE_EVENTS: usize = 200;
@@ -119,20 +120,41 @@ impl ControlApi {
         self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
 
-    /// Returns a page of a run's events up to number `through`, newest first.
+    /// Returns a page of a run's events that match `search`, up to number `through`, newest first.
     pub async fn timeline(
         &self,
         principal: &Principal,
         run_id: &str,
         through: u64,
         allowed: bool,
+        search: EventSearch,
     ) -> Result<Vec<Event>, ControlError> {
         let visible = Filter { run_id: Some(run_id.into()), ..principal.event_filter()? };
         let read = move |log: &Log| {
             let mut page = Vec::new();
             let mut bytes = 0;
             let is_seen = start_of(log, &visible)?.is_some();
+            // A call is shown whole if either of its events matches. These are the ends whose starts are yet to come.
+            let mut unmatched_ends = HashMap::new();
+            let mut matched_calls = BTreeSet::new();
             log.visit_newest_first(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
+                if !search.shows(&event) {
+                    return true;
+                }
+                let is_match = search.has_words(&event);
+                match &event.kind {
+                    Some(Kind::CallEnded(call)) if is_match => drop(matched_calls.insert(call.call_id)),
+                    Some(Kind::CallEnded(call)) => return unmatched_ends.insert(call.call_id, event).is_none(),
+                    Some(Kind::CallStarted(call)) => {
+                        let end = unmatched_ends.remove(&call.call_id);
+                        if !matched_calls.remove(&call.call_id) && !is_match {
+                            return true;
+                        }
+                        page.extend(end);
+                    }
+                    _ if !is_match => return true,
+                    _ => {}
+                }
                 bytes += event.encoded_len();
                 page.push(event);
                 page.len() < PAGE_EVENTS && bytes < PAGE_BYTES

@@ -4,12 +4,11 @@ use std::process::ExitCode;
 
 use agsh_base::exit_code::EXIT_FAILED;
 use agsh_launch::commands::{check, doctor, init, named_agent, plan, run, trust, why};
-use agsh_settings::flags;
 use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::commands::{
-    agent, audit, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp, pause, ps, requests,
-    secret, trigger,
+    agent, audit, board, changes, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp, pause,
+    ps, requests, secret, trigger, undo,
 };
 use crate::grpc_broker::GrpcBroker;
 
@@ -55,6 +54,13 @@ enum Command {
     Why(why::Args),
     /// Inside a run, say what has been denied since the last time, and how to ask for it.
     Denials(denials::Args),
+    /// List what a run made, changed, moved and removed, with the call behind each, and the hosts that it reached.
+    Changes(changes::Args),
+    /// Restore a workspace to how it was before a run, or before one of its calls. Exits with 0 if all is restored, 1 if
+    /// not, and 2 on an error.
+    Undo(undo::Args),
+    /// Print a link that logs you in to the board, on which you watch and control runs in a browser.
+    Board(board::Args),
     /// List runs.
     Ps(ps::Args),
     /// Suspend every process of a run and of its children, until it is resumed.
@@ -77,8 +83,8 @@ enum Command {
     Compare(compare::Command),
     /// Check that this host can enforce a manifest, and say how to fix what is missing.
     Doctor(doctor::Args),
-    /// Run the services in the foreground.
-    Daemon(flags::Args),
+    /// Run the services in the foreground, or stop them.
+    Daemon(daemon::Args),
     #[command(flatten)]
     Manual(manual::Command),
     #[command(hide = true, subcommand)]
@@ -122,6 +128,9 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Why(args) => why::run(args),
         Command::Denials(args) => denials::run(&args),
+        Command::Changes(args) => changes::run(&args),
+        Command::Undo(args) => undo::run(&args),
+        Command::Board(args) => board::run(&args),
         Command::Ps(args) => ps::run(args),
         Command::Pause(args) => pause::pause(args),
         Command::Resume(args) => pause::resume(args),
@@ -134,7 +143,7 @@ pub fn main() -> ExitCode {
         Command::Compare(command) => compare::run(command),
         Command::Manual(command) => manual::run(command, Cli::command()),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Daemon(_) => daemon::run(),
+        Command::Daemon(args) => daemon::run(&args),
         Command::Internal(command) => internal::run(&command),
     }
 }

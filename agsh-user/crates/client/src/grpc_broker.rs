@@ -4,6 +4,7 @@ use agsh_agents::Login;
 use agsh_api::proto::ListIdentitiesRequest;
 use agsh_api::proto::identities_client::IdentitiesClient;
 use agsh_base::home::Home;
+use agsh_changes::evidence::LogReader;
 use agsh_ipc::run::{Agent, RunId};
 use agsh_launch::prompt::Attendance;
 use agsh_launch::{BrokerClient, Companion, Ended};
@@ -11,6 +12,7 @@ use agsh_manifest::agent::{self, Tier};
 use agsh_policy::SealedManifest;
 use anyhow::{Context as _, bail};
 
+use crate::changes::log::GrpcLog;
 use crate::{attendance, connection, footer, lender};
 
 pub(crate) struct GrpcBroker;
@@ -45,6 +47,10 @@ impl BrokerClient for GrpcBroker {
 
     fn attend(&self, home: &Home, run: RunId) -> Option<Attendance> {
         attendance::start(home, run).ok()
+    }
+
+    fn log_reader(&self, home: &Home) -> Box<dyn LogReader> {
+        Box::new(GrpcLog { home: home.clone(), may_start_services: false })
     }
 
     fn show_footer(&self, home: &Home, ended: &Ended) {

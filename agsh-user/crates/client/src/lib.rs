@@ -3,6 +3,7 @@
 
 mod agent;
 mod attendance;
+mod changes;
 mod cli;
 pub mod commands;
 pub mod connection;

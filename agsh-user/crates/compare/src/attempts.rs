@@ -143,7 +143,7 @@ impl<'a> EventReader<'a> {
         target.starts_with('/').then(|| AccessQuery::Path(self.path(target), need))
     }
 
-    fn read_allowed(&mut self, KernelAllowed { process, operation, action, target, rule }: &KernelAllowed) {
+    fn read_allowed(&mut self, KernelAllowed { process, operation, action, target, rule, .. }: &KernelAllowed) {
         if rule == OWN_SOCKET {
             return;
         }

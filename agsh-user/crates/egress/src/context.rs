@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use crate::budget::Budget;
 use crate::loans::Loans;
 use crate::request::{Fault, Via};
+use crate::requester::Requester;
 use crate::shared::Egress;
 use crate::vault::Vault;
 
@@ -57,6 +58,9 @@ pub trait EgressBackend: Send + Sync {
 
     /// Lets the run connect to the addresses that a declared name resolved to. Returns once the kernel allows them.
     async fn allow_addresses(&self, admit: AllowAddresses);
+
+    /// Finds the process of the run that holds the socket with this inode number.
+    async fn find_requester(&self, socket: u64) -> Option<Requester>;
 
     /// Has the run's worker make the connection, so that the sandbox's rules apply to it.
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault>;
@@ -119,7 +123,7 @@ impl RunContext {
 
     /// Spawns `work` as a task that is cancelled when the run ends.
     pub(super) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.closed.clone().run_until_cancelled_owned(work));
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(Requester::current().during(work)));
     }
 
     /// Awaits `work`, but cancels it and fails if the run ends first.
@@ -156,7 +160,8 @@ impl RunContext {
     }
 
     /// Logs an event in a task of its own, so the write completes even if the returned future is dropped.
-    pub(super) fn log(self: &Arc<Self>, kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub(super) fn log(self: &Arc<Self>, mut kind: Kind) -> impl Future<Output = Result<(), Error>> + use<> {
+        Requester::current().name_in(&mut kind);
         let run = Arc::clone(self);
         let permit = Arc::clone(&self.writes).try_read_owned();
         let written = tokio::spawn(async move {

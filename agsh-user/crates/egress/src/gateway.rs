@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_sys::tcp_peer::TcpPeer;
 use aya::programs::SocketFilter;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
@@ -16,6 +17,7 @@ use crate::context::RunContext;
 use crate::dns::{self, MAX_QUERY_BYTES};
 use crate::proxy::{self, Proxy};
 use crate::request::CLIENT_TIMEOUT;
+use crate::requester::Requester;
 use crate::resolver::Resolver;
 
 /// The most TCP connections of a run that are served at once. Further ones wait in the kernel's backlog.
@@ -24,6 +26,8 @@ const MAX_CONNECTIONS: usize = 256;
 const MAX_QUESTIONS: usize = 64;
 /// The delay after a failure to accept or receive, which most likely means that the process is out of fds.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// How long a connection waits for the worker to find its process. Its events then name none.
+const FIND_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Serves the gateway's TCP and UDP sockets for one run.
 pub(crate) struct GatewayServer {
@@ -68,13 +72,23 @@ impl GatewayServer {
                 Ok((connection, _)) => {
                     let server = Arc::clone(&self);
                     self.run.spawn(async move {
-                        let _ = server.serve_connection(connection).await;
+                        let requester = server.find_requester(&connection).await.unwrap_or_default();
+                        let _ = requester.during(server.serve_connection(connection)).await;
                         drop(permit);
                     });
                 }
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
         }
+    }
+
+    async fn find_requester(&self, connection: &TcpStream) -> Option<Requester> {
+        let peer = TcpPeer::of(connection.local_addr().ok()?, connection.peer_addr().ok()?).ok()??;
+        // In the Landlock tier, any local user can connect.
+        if peer.uid != self.run.uid {
+            return None;
+        }
+        tokio::time::timeout(FIND_TIMEOUT, self.run.backend.find_requester(peer.inode.into())).await.ok()?
     }
 
     async fn serve_connection(self: Arc<Self>, mut connection: TcpStream) -> io::Result<()> {

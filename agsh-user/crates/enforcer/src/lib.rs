@@ -35,6 +35,7 @@ mod serve;
 mod state;
 mod stored_launches;
 mod supervise;
+mod user_helpers;
 mod watchdog;
 mod watched_run;
 mod zygote;

@@ -14,6 +14,17 @@ pub(crate) struct Listeners {
     sockets: Vec<TcpListener>,
 }
 
+/// A listener on every address is named by the host's name, which its certificate is likelier to have.
+fn board_url(network: &Network) -> Option<String> {
+    let (_, address) = network.addresses.iter().find(|(protocol, _)| *protocol == Protocol::Http)?;
+    let scheme = if network.tls.is_some() { "https" } else { "http" };
+    if !address.ip().is_unspecified() {
+        return Some(format!("{scheme}://{address}"));
+    }
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").ok()?;
+    Some(format!("{scheme}://{}:{}", host.trim(), address.port()))
+}
+
 impl Listeners {
     /// Binds each address, and writes the bound addresses to a file. The floor reads that file, to keep every later run
     /// away from them.
@@ -29,6 +40,9 @@ impl Listeners {
             network.addresses.iter().map(|(_, address)| format!("{}\n", SocketAddr::new(address.ip(), address.port())));
         let path = home.listeners();
         std::fs::write(&path, lines.collect::<Vec<_>>().concat())
+            .context(format_args!("cannot write {}", path.display()))?;
+        let path = home.board_url();
+        std::fs::write(&path, board_url(&network).unwrap_or_default())
             .context(format_args!("cannot write {}", path.display()))?;
         Ok(Self { network, sockets })
     }

@@ -26,7 +26,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use crate::launch::{self, Caller};
 use crate::replies::{NotStarted, Response, check_caller_waits, with_heartbeat};
 use crate::state::Enforcer;
-use crate::{caller_view, children, stored_launches};
+use crate::{caller_view, children, stored_launches, user_helpers};
 
 /// How many of one user's requests are served at once. Each takes a thread.
 const MAX_REQUESTS_PER_USER: usize = 256;
@@ -136,6 +136,7 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
             Ok(vec![Response::new(Reply::Stored(id))])
         }
         Request::StoredLaunch { uid, id, action } => Ok(vec![stored_launches::serve(enforcer, peer, uid, id, action)?]),
+        Request::ReadChanges { uid } => Ok(vec![user_helpers::start_changes_reader(enforcer, peer, uid)?]),
         Request::Launch(launch) => {
             caller_view::check(peer, &launch.sealed)?;
             launch::start_with_engine(enforcer, caller, *launch, None)

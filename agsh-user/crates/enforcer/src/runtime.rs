@@ -71,6 +71,10 @@ impl Runtime {
         let network = Listeners::bind(network, home)?;
         ensure_directory(&home.state, 0o700, Some((broker.uid, broker.gid)))?;
         ensure_directory(&home.runs(), 0o750, Some((geteuid().as_raw(), broker.gid)))?;
+        if let Some(changes) = home.all_changes() {
+            // Each user makes their own directory in it.
+            ensure_directory(&changes, if is_root { 0o1777 } else { 0o700 }, None)?;
+        }
         if let Some(agent_directory) = home.agent_socket().parent() {
             ensure_directory(agent_directory, directory_mode, None)?;
         }

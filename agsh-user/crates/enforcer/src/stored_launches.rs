@@ -8,7 +8,6 @@ use std::os::fd::AsRawFd as _;
 use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::atomic_file;
@@ -19,14 +18,12 @@ use agsh_ipc::launch::{Reply, StoredLaunch, StoredLaunchAction};
 use agsh_ipc::run::RunId;
 use agsh_ipc::unattended::LauncherInit;
 use agsh_sys::peer::Peer;
-use agsh_sys::wire;
-use nix::sys::wait::waitpid;
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use crate::admission;
 use crate::replies::Response;
 use crate::state::Enforcer;
+use crate::{admission, user_helpers};
 
 /// The format version of the files. It covers [`StoredLaunch`] and everything inside one, such as the sealed manifest.
 const FORMAT: u32 = 1;
@@ -36,9 +33,6 @@ const MAX_PER_USER: usize = 128;
 const MAX_BYTES: usize = 4 << 20;
 /// A launch that the broker has not claimed within this time was left by a command that died.
 const CLAIM_TIMEOUT: Duration = Duration::from_mins(5);
-/// How many unattended launchers one user may have: one that watches and one that runs for each trigger, and some for
-/// chats.
-const MAX_LAUNCHERS: usize = 160;
 /// The file extensions of a stored launch before and after the broker claims it.
 const OFFERED: &str = "offered";
 const CLAIMED: &str = "json";
@@ -164,25 +158,11 @@ fn start_launcher(enforcer: &Enforcer, uid: u32, entry: StoredEntry) -> Result<U
     if admission::look_up_user(uid, &stored.launch.sealed)?.name != user {
         return Err(Error::new(format!("uid {uid} is no longer the user {user}")));
     }
-    let slot = Arc::clone(&enforcer.user_state(uid).launchers);
-    if Arc::strong_count(&slot) > MAX_LAUNCHERS + 1 {
-        return Err(Error::new(format!("a user's triggers and chats may have {MAX_LAUNCHERS} processes at once")));
-    }
     account.leave_former_groups()?;
-    let helper = enforcer.start_user_helper("unattended", &account)?;
-    let init = LauncherInit { home: enforcer.home.moved_to.clone(), stored };
-    if let Err(error) = wire::send(&helper.socket, &init) {
-        helper.discard();
-        return Err(error).context("cannot instruct the unattended launcher");
-    }
-    let pid = helper.pid;
-    let reap = move || {
-        let _ = waitpid(pid, None);
-        drop(slot);
-    };
-    if let Err(error) = std::thread::Builder::new().spawn(reap) {
-        helper.discard();
-        return Err(error).context("cannot start a thread");
-    }
-    Ok(helper.socket)
+    user_helpers::start(
+        enforcer,
+        "unattended",
+        &account,
+        &LauncherInit { home: enforcer.home.moved_to.clone(), stored },
+    )
 }

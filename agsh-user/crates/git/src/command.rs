@@ -78,6 +78,7 @@ impl Git {
             if getuid().is_root() {
                 act_as_the_user(&mut command, own_dir)?;
             }
+            command::use_execveat(&mut command)?;
             Ok(Process { socket, child: command.spawn()? })
         };
         start().context(format_args!("cannot start {}", self.program.display()))

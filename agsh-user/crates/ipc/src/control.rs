@@ -32,8 +32,8 @@ pub struct Start {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToCaller {
-    /// The worker's first message. It carries the socket on which the worker reports unfinished writes, and then the
-    /// master of the run's pty, if there is one.
+    /// The worker's first message. It carries the socket on which the worker reports unfinished writes, then the
+    /// master of the run's pty if there is one, and last the socket for the recorder of changes.
     Ready,
     /// The command was stopped by a signal.
     Stopped,

@@ -27,6 +27,9 @@ pub enum Request {
     Store(Box<StoredLaunch>),
     /// Acts on a stored launch of the user `uid`. Only the broker may send this.
     StoredLaunch { uid: u32, id: RunId, action: StoredLaunchAction },
+    /// Starts the helper of [`crate::changes`] as the user `uid`. Only the broker may send this. The reply is
+    /// [`Reply::Done`], and carries the socket to that process.
+    ReadChanges { uid: u32 },
 }
 
 /// A launch that is kept on disk for a trigger or for chat. Since stored files outlast upgrades, this type and its

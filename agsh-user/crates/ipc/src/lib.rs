@@ -6,6 +6,7 @@
 pub mod account;
 pub mod batch;
 pub mod capacity;
+pub mod changes;
 pub mod check;
 pub mod control;
 pub mod ending;

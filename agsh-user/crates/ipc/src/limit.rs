@@ -4,7 +4,7 @@ use agsh_policy::Limits;
 use serde::{Deserialize, Serialize};
 
 /// The number of threads that a worker always has. They are added to a run's limit on processes.
-pub const WORKER_THREADS: u64 = 2;
+pub const WORKER_THREADS: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

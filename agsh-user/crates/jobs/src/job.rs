@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::changes;
 use crate::details::{Edit, Exec, FollowRequest, Program, ReadRange, Search, SearchScope, SocketJob};
 
 /// The most background jobs that may run at once. Each has a thread, a subreaper process and an output buffer, which
@@ -85,6 +86,11 @@ pub enum Job {
         job_id: String,
         grace_millis: u64,
     },
+    /// Passes a request on to the recorder of changes, in the run's caller.
+    Changes(changes::Request),
+    /// Finds the process of the run that holds the socket with this inode number. The reply carries a pidfd of it and,
+    /// if it belongs to a command that the run's own command started, a pidfd of that.
+    FindSocket(u64),
 }
 
 impl Job {
@@ -103,7 +109,18 @@ pub enum Reply<T> {
     Progress(String),
     /// The worker could not start a thread for this connection, and will close it after this job.
     Closing,
+    /// The first message on a connection: the id of the thread that serves it, as the kernel's events give it.
+    Thread(u32),
     Done(Done<T>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SocketHolder {
+    pub name: String,
+    /// As in [`Done`].
+    pub origin: u32,
+    /// The worker's thread that started the process's topmost ancestor.
+    pub thread: u32,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod binary;
+pub mod changes;
 pub mod details;
 #[cfg(test)]
 mod fuzz;

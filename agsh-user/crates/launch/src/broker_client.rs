@@ -3,6 +3,7 @@
 
 use agsh_agents::Login;
 use agsh_base::home::Home;
+use agsh_changes::evidence::LogReader;
 use agsh_ipc::ending::Ending;
 use agsh_ipc::run::{Agent, RunId};
 use agsh_policy::{Limits, SealedManifest};
@@ -28,6 +29,9 @@ pub trait BrokerClient {
     /// Tells the broker that a person is at the terminal of a run that has no parent. Returns `None` if they may not
     /// answer its requests.
     fn attend(&self, home: &Home, run: RunId) -> Option<Attendance>;
+
+    /// Returns what reads the log for the record of a run's changes. It connects only when it is used.
+    fn log_reader(&self, home: &Home) -> Box<dyn LogReader>;
 
     /// Writes the denials and limits that a run hit to standard error.
     fn show_footer(&self, home: &Home, ended: &Ended);

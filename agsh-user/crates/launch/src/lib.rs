@@ -7,6 +7,7 @@ mod broker_client;
 mod choices;
 pub mod commands;
 mod companion;
+pub mod daemon;
 mod detected;
 mod flags;
 mod input;

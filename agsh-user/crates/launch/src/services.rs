@@ -22,6 +22,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::geteuid;
 use serde::Serialize;
 
+use crate::daemon::BACKGROUND_FLAG;
+
 /// How long newly started services have to open their sockets. This does not include loading the BPF programs, which
 /// they do later.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -149,6 +151,11 @@ pub(crate) fn receive_reply(enforcer: &UnixStream) -> anyhow::Result<(Reply, Vec
 /// Connects to the enforcer, and first starts the services if they are not running. Root may start them, and so may any
 /// user who sets `AGSH_HOME`. Services that are started this way load no BPF program until a run needs it.
 pub fn ensure(home: &Home) -> anyhow::Result<Connection> {
+    ensure_with(home, &[])
+}
+
+/// Like [`ensure`]. If this starts the services, they get `flags` too.
+pub fn ensure_with(home: &Home, flags: &[&str]) -> anyhow::Result<Connection> {
     if let Some(connection) = Connection::open(home)? {
         return Ok(connection);
     }
@@ -173,7 +180,11 @@ pub fn ensure(home: &Home) -> anyhow::Result<Connection> {
     let daemon = Spawn {
         // Execute the daemon by its path and not by an fd, because `ps` shows the last component of that path.
         program: &CString::new(Binary::Daemon.path()?.as_os_str().as_bytes())?,
-        argv: &[c"agshd".into(), c"--on-demand".into()],
+        argv: &["agshd", "--on-demand", BACKGROUND_FLAG]
+            .iter()
+            .chain(flags)
+            .map(|&word| CString::new(word))
+            .collect::<Result<Vec<_>, _>>()?,
         env: &home.moved_to.iter().map(home_variable).collect::<Result<Vec<_>, _>>()?,
         stdio: [null.as_fd(), output.as_fd(), output.as_fd()],
         cwd: c"/",

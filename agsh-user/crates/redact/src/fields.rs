@@ -57,11 +57,13 @@ impl FieldRedactor {
                 self.text(&mut lookup.name, Source::Name);
                 self.text(&mut lookup.rule, Source::Name);
                 self.failure(&mut lookup.denial, &mut lookup.error);
+                self.process(lookup.process.as_mut());
             }
             Kind::HttpRequest(request) => {
                 self.text(&mut request.url, Source::Name);
                 self.text(&mut request.rule, Source::Name);
                 self.failure(&mut request.denial, &mut request.error);
+                self.process(request.process.as_mut());
             }
             Kind::HttpResponse(response) => {
                 self.text(&mut response.url, Source::Name);

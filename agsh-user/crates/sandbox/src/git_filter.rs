@@ -1,5 +1,5 @@
 //! The seccomp rules that intercept git's writes with a user notification, so that the worker can check those to
-//! guarded files.
+//! guarded files. The same listener hears of each program's start, so that a command's changes are recorded apart.
 
 use agsh_base::error::{Context as _, Result};
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
@@ -26,7 +26,8 @@ pub(crate) fn add_notify_rules(filter: &mut ScmpFilterContext) -> Result<()> {
         ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
     };
     let int = |index, value: i32| masked(index, u32::MAX, value.cast_unsigned());
-    let rules: [(&str, &[ScmpArgCompare]); 15] = [
+    let rules: [(&str, &[ScmpArgCompare]); 16] = [
+        ("execve", &[]),
         ("rename", &[]),
         ("unlink", &[]),
         ("rmdir", &[]),

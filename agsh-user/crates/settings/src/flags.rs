@@ -6,10 +6,14 @@ use crate::listen::{TlsFlags, parse_address};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("listeners").multiple(true))]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Args {
     /// Load the BPF programs when a run first needs them, not at the start.
     #[arg(long)]
     pub on_demand: bool,
+    /// Marks services that a command has started, and that `agsh daemon` may replace.
+    #[arg(long, hide = true)]
+    pub background: bool,
     /// Only check the settings in daemon.toml, and start nothing.
     #[arg(long)]
     pub check: bool,

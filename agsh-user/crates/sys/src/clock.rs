@@ -26,3 +26,9 @@ pub fn boot_id() -> i64 {
 pub fn now_unix_nano() -> i64 {
     i64::try_from(jiff::Timestamp::now().as_nanosecond()).unwrap_or(i64::MAX)
 }
+
+/// Returns the clock from which the kernel takes a file's times. It lags [`now_unix_nano`] by up to a tick.
+pub fn file_time_now() -> i64 {
+    let now = clock_gettime(ClockId::CLOCK_REALTIME_COARSE).map(Duration::from).unwrap_or_default();
+    now.as_nanos().try_into().unwrap_or(i64::MAX)
+}

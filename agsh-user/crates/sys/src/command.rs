@@ -1,6 +1,8 @@
 //! System calls for setting up a program that agsh starts, and for reaching its fds.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::process::CommandExt as _;
 use std::process::Command;
 
@@ -34,6 +36,31 @@ pub fn start_fresh(command: &mut Command, is_detached: bool) {
     };
     // SAFETY: the closure only makes system calls and does not allocate, so it is safe between fork and exec.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Makes the child start its program with `execveat`, and with exactly the variables that `command` sets. A worker's
+/// seccomp filter stops `execve`, and the thread that answers would deadlock if it waited for such a child. Call this
+/// last, since nothing that is set later takes effect.
+pub fn use_execveat(command: &mut Command) -> std::io::Result<()> {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let argv = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
+    let variables =
+        command.get_envs().filter_map(|(name, value)| Some([name.as_bytes(), b"=", value?.as_bytes()].concat()));
+    let env = variables.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    let addresses =
+        |words: &[CString]| words.iter().map(|word| word.as_ptr().expose_provenance()).chain([0]).collect::<Vec<_>>();
+    let lists = [addresses(&argv), addresses(&env)];
+    let execute = move || {
+        std::hint::black_box(&env);
+        // SAFETY: both lists end with a null pointer, and point into `argv` and `env`, which this closure owns.
+        unsafe {
+            libc::syscall(libc::SYS_execveat, libc::AT_FDCWD, argv[0].as_ptr(), lists[0].as_ptr(), lists[1].as_ptr(), 0)
+        };
+        Err(std::io::Error::last_os_error())
+    };
+    // SAFETY: the closure only makes a system call and does not allocate, so it is safe between fork and exec.
+    unsafe { command.pre_exec(execute) };
+    Ok(())
 }
 
 /// Duplicates the stderr of another process into this one.

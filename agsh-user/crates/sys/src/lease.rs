@@ -27,3 +27,16 @@ pub fn is_intact(file: BorrowedFd<'_>, lease: Lease) -> bool {
     // SAFETY: `F_GETLEASE` takes no argument, so no memory is accessed.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == lease as i32 }
 }
+
+/// Returns whether some process has `file` open for writing. It holds a lease for a moment, which needs no blocked
+/// signal: if a writer comes just then, the kernel sends SIGURG, which is ignored by default.
+pub fn has_writer(file: BorrowedFd<'_>) -> nix::Result<bool> {
+    const F_SETSIG: libc::c_int = 10;
+    // SAFETY: `F_SETSIG` takes only integers, so no memory is accessed.
+    Errno::result(unsafe { libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG) })?;
+    match set(file, Lease::Read) {
+        Ok(()) => set(file, Lease::None).map(|()| false),
+        Err(Errno::EAGAIN) => Ok(true),
+        Err(errno) => Err(errno),
+    }
+}

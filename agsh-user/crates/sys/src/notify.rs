@@ -16,6 +16,7 @@ const SYNC_WAKE_UP: libc::c_ulong = 1;
 pub struct Listener(OwnedFd);
 
 /// A system call that is suspended until the listener responds.
+#[derive(Clone, Copy)]
 pub struct Call {
     id: u64,
     pub thread: Pid,

@@ -31,6 +31,12 @@ impl PidFd {
         Errno::result(result).map(drop)
     }
 
+    /// Returns the process's id in the PID namespace of `/proc`, or `None` once it has been reaped.
+    pub fn pid(&self) -> Option<u32> {
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd())).ok()?;
+        info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
+    }
+
     pub fn has_ended(&self) -> bool {
         poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }

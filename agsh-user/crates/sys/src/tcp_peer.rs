@@ -60,7 +60,7 @@ struct DiagResponse {
 #[derive(Debug, PartialEq, Eq)]
 pub struct TcpPeer {
     pub uid: u32,
-    inode: u32,
+    pub inode: u32,
     /// The id of the cgroup in which the socket was created.
     pub cgroup_id: Option<u64>,
 }

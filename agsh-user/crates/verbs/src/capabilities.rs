@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::answer::Hint;
 use crate::children::{SpawnAgent, WaitAgent};
-use crate::context::{Call, Context, Entry};
+use crate::context::{Call, ChangeLabel, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
 use crate::verb::{Effect, Verb, entry};
@@ -71,6 +71,11 @@ impl Verb for RequestCapability {
     const LOGGED: &[&str] = LOGGED;
     const ALLOWED_AT_LIMIT: bool = true;
     type Output = RequestStatus;
+
+    fn describe_change(&self, _: &Context) -> Option<ChangeLabel> {
+        // A run that cannot write yet is recorded from here on.
+        self.manifest.contains_key("fs").then(ChangeLabel::default)
+    }
 
     async fn call(self, call: &Call) -> Result<RequestStatus, Failure> {
         call.services.authority.ask(call.record.id, self.manifest, self.reason).await.map(RequestStatus::from)

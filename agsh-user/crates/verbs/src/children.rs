@@ -1,32 +1,31 @@
 //! Verbs that start a child run, and wait for it.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use agsh_api::async_wire;
 use agsh_api::proto::CapabilityRequest;
 use agsh_api::verb_spec::Object;
 use agsh_base::text;
 use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::{ParentRun, RunId};
 use agsh_jobs::details::{FollowRequest, JobOutput, JobState};
-use agsh_jobs::job::{self, Job, Reply};
+use agsh_jobs::job::{self, Job};
 use agsh_policy::Source;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::net::UnixStream;
 use tokio::time::Instant;
 
 use crate::answer::Hint;
-use crate::context::{Call, Context, SessionChange};
+use crate::context::{Call, ChangeLabel, Context, SessionChange};
 use crate::failure::Failure;
 use crate::jobs::{page_bytes, program};
 use crate::json::is_default;
 use crate::refusal::Refusal;
 use crate::verb::{Effect, Verb};
 use crate::wait::{capped_wait, millis};
+use crate::worker_link::WorkerLink;
 
 /// A child's `Spawn` is passed as one command-line argument, which the kernel limits to 128 KiB.
 const MAX_SPAWN_JSON_BYTES: usize = 100 << 10;
@@ -117,19 +116,15 @@ impl SpawnAgent {
 /// Kills a child's caller if the call ends before the child has started, so that no child starts whose id the agent
 /// never receives.
 struct KillOnDrop {
-    worker_socket: PathBuf,
+    worker: Arc<WorkerLink>,
     job_id: Option<String>,
 }
 
 impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let Some(job_id) = self.job_id.take() else { return };
-        let socket = std::mem::take(&mut self.worker_socket);
-        let kill = async move {
-            let mut worker = UnixStream::connect(socket).await?;
-            async_wire::send_async(&mut worker, &Job::Kill { job_id, grace_millis: 0 }).await?;
-            async_wire::receive_async::<Reply<serde::de::IgnoredAny>>(&mut worker).await
-        };
+        let worker = Arc::clone(&self.worker);
+        let kill = async move { worker.ask::<serde::de::IgnoredAny>(&Job::Kill { job_id, grace_millis: 0 }).await };
         // There is no runtime while the broker is exiting.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async { tokio::time::timeout(CHILD_SLOT_TIMEOUT, kill).await });
@@ -166,10 +161,14 @@ impl Verb for SpawnAgent {
         Some(Call::timeout_for_wait(STEP_CHILD_SLOT_TIMEOUT))
     }
 
+    fn describe_change(&self, _: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_command(&self.argv))
+    }
+
     async fn call(self, call: &Call) -> Result<Child, Failure> {
         let target = self.target(call);
         let job_id = self.start_caller(call).await?;
-        let mut caller = KillOnDrop { worker_socket: call.worker_socket.clone(), job_id: Some(job_id.clone()) };
+        let mut caller = KillOnDrop { worker: Arc::clone(&call.services.worker), job_id: Some(job_id.clone()) };
         let started = call.services.authority.wait_for_child(ParentRun {
             run: call.record.id,
             call_id: call.id,

@@ -20,7 +20,6 @@ use agsh_sys::clock;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use std::ops::Deref;
-use tokio::net::UnixStream;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
@@ -57,9 +56,6 @@ pub struct Context {
     pub(super) pipelines: Semaphore,
     /// Held while `get_history` reads the log, so that a run has one reader at a time.
     pub(super) history: Arc<tokio::sync::Mutex<()>>,
-    pub(super) worker_socket: PathBuf,
-    /// An idle connection to the worker, kept for reuse by the next call.
-    pub(super) idle: Mutex<Option<UnixStream>>,
     /// The time of the latest observation that [`Self::take_new_denials`] has looked at.
     denials_told: Mutex<Duration>,
     /// Recent observations, each with its time since boot.
@@ -72,7 +68,6 @@ impl Context {
         entries: &'static [Entry],
         record: RunRecord,
         evaluator: Arc<Evaluator>,
-        worker_socket: PathBuf,
         calls: Arc<Budget>,
         services: Services,
     ) -> Self {
@@ -86,8 +81,6 @@ impl Context {
             results: ResultCache::default(),
             pipelines: Semaphore::new(MAX_CONCURRENT_PIPELINES),
             history: Arc::default(),
-            worker_socket,
-            idle: Mutex::default(),
             observations: Mutex::default(),
             denials_told: Mutex::default(),
         }
@@ -274,11 +267,31 @@ impl Call {
     }
 }
 
+/// How the list of a run's changes shows a call.
+#[derive(Clone, Default)]
+pub struct ChangeLabel {
+    pub text: String,
+    /// The path that the call changes, if it is only one.
+    pub path: String,
+}
+
+impl ChangeLabel {
+    pub(crate) fn of_path(context: &Context, path: &str) -> Self {
+        Self { text: text::clip(path), path: context.absolute(path) }
+    }
+
+    pub(crate) fn of_command(argv: &[String]) -> Self {
+        Self { text: text::clip(&text::command_line(argv)), path: String::new() }
+    }
+}
+
 /// A call whose arguments have been validated, but which has not started.
 pub struct Prepared {
     pub target: String,
     pub timeout: Option<Duration>,
     pub handles_deadline: bool,
+    /// Set if the call may change files. See [`crate::verb::Verb::describe_change`].
+    pub change: Option<ChangeLabel>,
     pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,
 }
 

@@ -149,5 +149,11 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
             Ok(Answer { fields, list: Some("results"), ..Answer::default() })
         })
     };
-    Ok(Prepared { target: handle.into(), timeout: Some(TIMEOUT), handles_deadline: false, work: Box::new(work) })
+    Ok(Prepared {
+        target: handle.into(),
+        timeout: Some(TIMEOUT),
+        handles_deadline: false,
+        change: None,
+        work: Box::new(work),
+    })
 }

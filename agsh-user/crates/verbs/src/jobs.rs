@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::answer::Hint;
-use crate::context::{Call, Context, Entry};
+use crate::context::{Call, ChangeLabel, Context, Entry};
 use crate::failure::Failure;
 use crate::json::is_default;
 use crate::observation::JobOrigin;
@@ -81,6 +81,10 @@ impl Verb for StartJob {
 
     fn target(&self, _: &Context) -> String {
         self.argv.first().cloned().unwrap_or_default()
+    }
+
+    fn describe_change(&self, _: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_command(&self.argv))
     }
 
     async fn call(self, call: &Call) -> Result<Started, Failure> {
@@ -276,7 +280,7 @@ impl Verb for KillProcess {
 }
 
 pub(crate) fn program(
-    context: &Context,
+    call: &Call,
     argv: Vec<String>,
     cwd: &str,
     env: BTreeMap<String, String>,
@@ -285,5 +289,5 @@ pub(crate) fn program(
         return Err(Failure::Error("argv is empty; give the program, and then its arguments".into()));
     }
     variables::check_all(&env)?;
-    Ok(Program { argv, cwd: context.absolute(cwd), env })
+    Ok(Program { argv, cwd: call.absolute(cwd), env, call_id: call.id })
 }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::answer::Hint;
-use crate::context::{Call, Context, Entry};
+use crate::context::{Call, ChangeLabel, Context, Entry};
 use crate::failure::Failure;
 use crate::jobs::{self, program};
 use crate::json::is_default;
@@ -72,6 +72,10 @@ impl Verb for ExecCommand {
         self.timeout_seconds.map(|seconds| Duration::from_secs(seconds.into()))
     }
 
+    fn describe_change(&self, _: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_command(&self.argv))
+    }
+
     async fn call(self, call: &Call) -> Result<Completion, Failure> {
         let Self { argv, cwd, env, stdin, timeout_seconds } = self;
         check_timeout(timeout_seconds).map_err(Failure::Error)?;
@@ -84,6 +88,9 @@ impl Verb for ExecCommand {
         });
         let outcome = call.run_job(&job).await?;
         let ExecResult { exit_code, stdout, stderr, truncated, timed_out, limit_hit, job_id } = outcome.value;
+        if job_id.is_some() {
+            call.note_background_job(outcome.job_origin);
+        }
         let out_of_time = match call.evaluator().sealed().limits.call_timeout_secs {
             Some(quota) if timed_out && timeout_seconds.is_none_or(|own| u64::from(own) >= quota) => {
                 Some(format!("the call hit limits.call_timeout ({quota} s); start_job is not bound by it"))

@@ -3,11 +3,14 @@
 use std::sync::LazyLock;
 
 use crate::context::Entry;
-use crate::{capabilities, files, history, http, jobs, messages, pipeline, processes, results, session, sockets};
+use crate::{
+    capabilities, changes, files, history, http, jobs, messages, pipeline, processes, results, session, sockets,
+};
 
 /// Every verb, in the order in which clients see them.
 static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     let mut all = files::entries();
+    all.extend(changes::entries());
     all.extend(processes::entries());
     all.extend(jobs::entries());
     all.extend(http::entries());

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use crate::child_table::Children;
 use crate::failure::Failure;
+use crate::worker_link::WorkerLink;
 
 /// Flushes a run's pending kernel events.
 #[tonic::async_trait]
@@ -24,6 +25,9 @@ pub trait EventSync: Send + Sync {
 pub struct Services {
     pub event_sync: Arc<dyn EventSync>,
     pub log: Log,
+    pub worker: Arc<WorkerLink>,
+    /// The worker of the run's topmost ancestor, or its own if it has no parent.
+    pub top_worker: Arc<WorkerLink>,
     pub run_egress: Arc<RunEgress>,
     pub authority: Arc<dyn Authority>,
     pub children: Children,

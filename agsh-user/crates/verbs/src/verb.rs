@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, Hint};
-use crate::context::{Call, Context, Entry, Prepared, SessionChange};
+use crate::context::{Call, ChangeLabel, Context, Entry, Prepared, SessionChange};
 use crate::failure::Failure;
 use crate::json::object;
 use crate::{fan_out, schema};
@@ -63,6 +63,11 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     /// Returns the path, program or other object that the call acts on, for the log.
     fn target(&self, _context: &Context) -> String {
         String::new()
+    }
+
+    /// Returns `Some` if the call may change files. The recorder of changes then takes a checkpoint before and after it.
+    fn describe_change(&self, _context: &Context) -> Option<ChangeLabel> {
+        None
     }
 
     /// Returns the call's timeout, if its arguments determine one. `limits.call_timeout` caps it.
@@ -135,6 +140,7 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
     let given = arguments.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.as_str(), value));
     let verb = V::deserialize(serde::de::value::MapDeserializer::new(given))?;
     let target = verb.target(context);
+    let change = verb.describe_change(context);
     let timeout = verb.timeout();
     let work = move |call: Call| -> BoxFuture<'static, _> {
         Box::pin(async move {
@@ -143,5 +149,5 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
             Ok(Answer { hints: V::suggest(&output, &call.handle()), fields: object(output), list: V::LIST, media })
         })
     };
-    Ok(Prepared { target, timeout, handles_deadline: V::HANDLES_DEADLINE, work: Box::new(work) })
+    Ok(Prepared { target, timeout, handles_deadline: V::HANDLES_DEADLINE, change, work: Box::new(work) })
 }

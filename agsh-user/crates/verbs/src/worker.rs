@@ -3,14 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use agsh_api::async_wire;
-use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::rights::Rights;
+use agsh_egress::Requester;
+use agsh_jobs::changes;
 use agsh_jobs::details::Listing;
-use agsh_jobs::job::{self, Done, Job, Reply};
+use agsh_jobs::job::{self, Done, Job};
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
 use unicode_normalization::UnicodeNormalization as _;
 
 use crate::context::{Call, Context};
@@ -33,53 +32,45 @@ pub(crate) struct JobOutcome<T> {
 impl Context {
     /// Asks the worker how many bytes of memory the run's processes hold. Returns `None` if it does not answer in time.
     pub async fn measure_memory(&self) -> Option<u64> {
-        let ask = async {
-            let mut connection = UnixStream::connect(&self.worker_socket).await.ok()?;
-            async_wire::send_async(&mut connection, &Job::MeasureMemory).await.ok()?;
-            match async_wire::receive_async(&mut connection).await.ok()? {
-                Reply::Done(done) => done.result.ok()?,
-                Reply::Progress(_) | Reply::Closing => None,
-            }
-        };
-        tokio::time::timeout(MEASURE_TIMEOUT, ask).await.ok()?
+        let answer = tokio::time::timeout(MEASURE_TIMEOUT, self.services.worker.ask(&Job::MeasureMemory)).await;
+        answer.ok()?.ok()?.0.result.ok()?
+    }
+
+    /// Sends a request to the recorder of changes, which is in the caller of this run or of its topmost ancestor.
+    pub async fn ask_recorder(&self, request: changes::Request) -> Result<changes::Reply, Failure> {
+        let (done, _) =
+            self.services.top_worker.ask(&Job::Changes(request)).await.map_err(|error| unanswered(&error))?;
+        done.result.map_err(|failure| Failure::Error(text::clip(&failure.message)))
     }
 }
 
+fn unanswered(error: &std::io::Error) -> Failure {
+    Failure::Error(format!("the run's worker did not answer: {error}"))
+}
+
 impl Call {
-    /// Runs `job` in the worker. Dropping the future closes the connection, which cancels the job.
+    /// Runs `job` in the worker. Dropping the future cancels the job.
     pub(crate) async fn run_job<T: DeserializeOwned>(&self, job: &Job) -> Result<JobOutcome<T>, Failure> {
         let since = Context::now();
-        let Done { origin, result } = self
-            .exchange::<T>(job)
-            .await
-            .map_err(|error| Failure::Error(format!("the run's worker did not answer: {error}")))?;
+        let Done { origin, result } = self.exchange::<T>(job).await.map_err(|error| unanswered(&error))?;
         let job_origin = JobOrigin { origin, since };
+        if matches!(job, Job::Start(_) | Job::StartWithEnv(_)) && result.is_ok() {
+            self.note_background_job(job_origin);
+        }
         match result {
             Ok(value) => Ok(JobOutcome { value, job_origin }),
             Err(failure) => Err(self.explain(job_origin, failure).await),
         }
     }
 
+    /// Makes the events of a program that outlasts this call name it too.
+    pub(crate) fn note_background_job(&self, JobOrigin { origin, since }: JobOrigin) {
+        self.services.worker.origins.add_job(origin, since, self.id);
+    }
+
     async fn exchange<T: DeserializeOwned>(&self, job: &Job) -> std::io::Result<Done<T>> {
-        let idle = lock(&self.idle).take();
-        let mut connection = match idle {
-            Some(connection) => connection,
-            None => UnixStream::connect(&self.worker_socket).await?,
-        };
-        async_wire::send_async(&mut connection, job).await?;
-        let mut is_reusable = true;
-        loop {
-            match async_wire::receive_async(&mut connection).await? {
-                Reply::Progress(message) => self.report_progress(|| text::clip(&message)),
-                Reply::Closing => is_reusable = false,
-                Reply::Done(done) => {
-                    if is_reusable {
-                        lock(&self.idle).get_or_insert(connection);
-                    }
-                    return Ok(done);
-                }
-            }
-        }
+        let on_progress = |message: &str| self.report_progress(|| text::clip(message));
+        Ok(self.services.worker.exchange(job, Some(Requester::current()), on_progress).await?.0)
     }
 
     async fn explain(&self, job_origin: JobOrigin, failure: job::Failure) -> Failure {

@@ -107,8 +107,17 @@ impl Background {
         let mut command = program.argv.join(" ");
         command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
         let ProcessTree { pid, origin, exit_code, .. } = tree;
-        let state =
-            JobState { job_id: job_id.clone(), command, pid, running: true, exit_code, limit_hit: None, origin, since };
+        let state = JobState {
+            job_id: job_id.clone(),
+            command,
+            pid,
+            running: true,
+            exit_code,
+            limit_hit: None,
+            origin,
+            since,
+            call_id: program.call_id,
+        };
         let job = Arc::new(Job {
             subreaper: tree.subreaper.clone(),
             stdin: Mutex::new(tree.stdin.take()),

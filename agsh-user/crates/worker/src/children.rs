@@ -20,6 +20,7 @@ use agsh_sys::spawn::{NotStarted, Place, Spawn};
 use agsh_sys::usage::{self, DescendantMeter};
 use nix::dir::Dir;
 use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::{AccessFlags, Pid, access};
 
 use crate::cleanup::Cleanup;
@@ -39,8 +40,7 @@ pub(crate) struct Children {
     fork_lock: Mutex<()>,
 }
 
-/// When dropped in the Landlock tier, kills the run's processes and empties its temporary directory. In the bpf tier it
-/// does nothing, since the kernel tears down the run's namespaces.
+/// When dropped, kills the run's processes. In the Landlock tier it also empties the run's temporary directory.
 pub(crate) struct CleanupOnDrop<'a>(&'a Children);
 
 impl Drop for CleanupOnDrop<'_> {
@@ -49,6 +49,10 @@ impl Drop for CleanupOnDrop<'_> {
             // Never released, so that no job starts another child.
             std::mem::forget(lock(&self.0.fork_lock));
             Cleanup { processes: &self.0.processes, temporary }.run();
+        } else if Pid::this().as_raw() == 1 {
+            // The kernel would kill all in the run's PID namespace too, but only after closing the seccomp listener. An
+            // `execve` that waits for the listener would then fail, and its process would have time to print that.
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
         }
     }
 }

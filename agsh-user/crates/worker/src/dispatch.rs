@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::text::to_path;
+use agsh_jobs::changes::ToRecorder;
 use agsh_jobs::details::FollowRequest;
 use agsh_jobs::job::{Done, Failure, Job, Reply};
 use agsh_sys::wire;
@@ -12,10 +13,10 @@ use nix::unistd::gettid;
 use serde::Serialize;
 
 use crate::background::Background;
-use crate::exec;
 use crate::files::{edit, list, make_dir, move_path, read, remove, search, write};
 use crate::limiter::JobLimiter;
 use crate::state::Worker;
+use crate::{exec, socket_holder};
 
 /// The stack size of a job thread. Compiling the most deeply nested regex that a search accepts needs a large stack,
 /// and untouched pages cost no memory.
@@ -30,6 +31,7 @@ pub(crate) fn serve(worker: &Arc<Worker>, background: &Arc<Background>, broker: 
         let background = Arc::clone(background);
         let broker = Arc::clone(&broker);
         move || {
+            let _ = wire::send(&broker, &Reply::<()>::Thread(gettid().as_raw().cast_unsigned()));
             while let Ok(job) = wire::receive(&broker) {
                 if run_job(&worker, &background, &broker, job).is_err() {
                     break;
@@ -107,6 +109,12 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
         }
         Job::Socket(job) => worker.sockets.run_job(broker, job),
         Job::MeasureMemory => send_result(broker, Ok(worker.children.memory())),
+        Job::Changes(request) => {
+            let running = background.list().into_iter().filter(|job| job.running).map(|job| job.job_id);
+            let message = ToRecorder { request, running_jobs: Some(running.collect()) };
+            send_result(broker, worker.commands.recorder.ask(&message, &[]))
+        }
+        Job::FindSocket(inode) => socket_holder::find(&worker.commands, broker, inode),
     }
 }
 

@@ -7,6 +7,7 @@
 mod background;
 mod children;
 mod cleanup;
+mod commands;
 mod dispatch;
 mod environment;
 mod exec;
@@ -19,7 +20,10 @@ mod path_check;
 mod poll;
 mod process_tree;
 mod program;
+mod recorder;
+mod remote_memory;
 mod serve;
+mod socket_holder;
 mod sockets;
 mod state;
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,8 +25,10 @@ use nix::unistd::{Pid, getpgid};
 
 use crate::background::Background;
 use crate::children::{self, Children, Command, Status};
+use crate::commands::Commands;
 use crate::git_guard::NotifyServer;
 use crate::poll::poll_until;
+use crate::recorder::RecorderLink;
 use crate::sockets::Sockets;
 use crate::state::Worker;
 use crate::{dispatch, git_env};
@@ -34,6 +37,8 @@ use crate::{dispatch, git_env};
 pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     // Every thread inherits this mask, so no signal from the run's terminal can stop or kill the worker.
     let _ = SigSet::all().thread_block();
+    let Ok((recorder, recorder_end)) = RecorderLink::new() else { std::process::exit(EXIT_FAILED.into()) };
+    let commands = Arc::new(Commands::new(recorder, Arc::clone(&handles.rules)));
     // Only the main thread may write vetted files, so it does nothing but answer seccomp notifications. The supervisor
     // thread does the rest, and spawns the threads for jobs.
     let root = handles.unmounted_root.take();
@@ -41,9 +46,9 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     let notify_server = handles
         .seccomp_listener
         .take()
-        .map(|listener| NotifyServer::new(listener, Arc::clone(&handles.rules), root, covered));
+        .map(|listener| NotifyServer::new(listener, Arc::clone(&commands), Arc::clone(&handles.rules), root, covered));
     let supervisor = std::thread::Builder::new().spawn(move || {
-        let _ = catch_unwind(AssertUnwindSafe(|| run_supervisor(handles)));
+        let _ = catch_unwind(AssertUnwindSafe(|| run_supervisor(handles, commands, recorder_end)));
         std::process::exit(EXIT_FAILED.into())
     });
     match (supervisor, notify_server) {
@@ -68,8 +73,8 @@ struct StartedRun {
 }
 
 /// The body of the supervisor thread. Runs the command, reports how the run ended, and exits the process.
-fn run_supervisor(mut run: WorkerHandles) -> ! {
-    let ending = match receive_command(&mut run) {
+fn run_supervisor(mut run: WorkerHandles, commands: Arc<Commands>, recorder_end: UnixStream) -> ! {
+    let ending = match receive_command(&mut run, commands, recorder_end) {
         Ok(Some(started)) => {
             let worker = Arc::clone(&started.worker);
             let background = Arc::new(Background::default());
@@ -100,7 +105,11 @@ fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
 }
 
 /// Tells the caller that the worker is ready, and receives the command. Returns `None` if the caller disconnects first.
-fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
+fn receive_command(
+    run: &mut WorkerHandles,
+    commands: Arc<Commands>,
+    recorder_end: UnixStream,
+) -> Result<Option<StartedRun>> {
     if let Some(filter) = &run.supervisor_filter {
         filter.install().context("cannot install the seccomp filter")?;
     }
@@ -111,12 +120,17 @@ fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
 
     let (master, terminal) = run.terminal.take().map(|pty| (pty.master, pty.slave)).unzip();
     let (steps, finisher) = StepAnnouncer::new().context("cannot create a socket to the caller")?;
-    let fds: Vec<_> = [finisher.as_fd()].into_iter().chain(master.as_ref().map(OwnedFd::as_fd)).collect();
+    let fds: Vec<_> = [finisher.as_fd()]
+        .into_iter()
+        .chain(master.as_ref().map(OwnedFd::as_fd))
+        .chain([recorder_end.as_fd()])
+        .collect();
     if wire::send_with(&run.control, &ToCaller::Ready, &fds).is_err() {
         return Ok(None);
     }
     drop(finisher);
     drop(master);
+    drop(recorder_end);
     let Ok((FromCaller::Start(mut start), stdio)) = wire::receive_with(&run.control) else { return Ok(None) };
     umask(Mode::from_bits_truncate(start.umask));
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
@@ -127,6 +141,7 @@ fn receive_command(run: &mut WorkerHandles) -> Result<Option<StartedRun>> {
     let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
     let worker = Arc::new(Worker {
         children: Children::new(run.run, &start.env, processes, run.landlock_handles.take()),
+        commands,
         steps,
         sockets: Sockets::default(),
         rules: Arc::clone(&run.rules),
@@ -218,7 +233,10 @@ fn start_command(
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
     let command = Command { argv: &start.argv, cwd: &run.rules.workspace, env: &BTreeMap::new(), stdio, place };
     match worker.children.start(&command) {
-        Ok(pid) => Ok(Ok(Some(pid))),
+        Ok(pid) => {
+            let _ = worker.commands.own.set(pid);
+            Ok(Ok(Some(pid)))
+        }
         Err(failure) => {
             wire::send(&run.control, &ToCaller::NotStarted(failure.message)).context("cannot tell the caller")?;
             Ok(Err(failure.exit_code))

@@ -7,10 +7,12 @@ use agsh_jobs::unfinished::StepAnnouncer;
 use agsh_policy::Limits;
 
 use crate::children::Children;
+use crate::commands::Commands;
 use crate::sockets::Sockets;
 
 pub(crate) struct Worker {
     pub children: Children,
+    pub commands: Arc<Commands>,
     pub sockets: Sockets,
     pub steps: StepAnnouncer,
     pub rules: Arc<Rules>,

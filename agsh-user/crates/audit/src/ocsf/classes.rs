@@ -185,6 +185,7 @@ fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, targe
         ("read", "read_attributes") => on_file((8, "Get Attributes")),
         ("read", _) => on_file(READ),
         ("write", "create" | "link") => on_file(CREATE),
+        ("write", "link_from") => on_file((OTHER, "Link From")),
         ("write", "remove") => on_file(DELETE),
         ("write", "rename" | "rename_to") => on_file((5, "Rename")),
         ("write", "set_attributes") => on_file((6, "Set Attributes")),
@@ -220,7 +221,8 @@ fn name_lookup(lookup: &proto::NameLookup) -> Mapped {
     let answers: Vec<_> = lookup.addresses.iter().map(|address| json!({ "rdata": address })).collect();
     let query = json!({ "hostname": name_or_unknown(&lookup.name), "type": lookup.record_type });
     let mapped =
-        Mapped::new(DNS, (6, "Traffic"), json!({ "src_endpoint": this_host(), "query": query, "answers": answers }));
+        Mapped::new(DNS, (6, "Traffic"), json!({ "src_endpoint": this_host(), "query": query, "answers": answers }))
+            .with(json!({ "actor": { "process": process(lookup.process.as_ref()) } }));
     match &lookup.denial {
         Some(denial) => mapped.denied(denial, lookup.quiet),
         None => with_outcome(mapped, None, &lookup.error, &lookup.rule),
@@ -234,7 +236,8 @@ fn http(id: &str, method: &str, url: &str) -> Mapped {
 }
 
 fn http_request(sent: &HttpRequest) -> Mapped {
-    let mapped = http(&sent.request_id, &sent.method, &sent.url);
+    let actor = json!({ "actor": { "process": process(sent.process.as_ref()) } });
+    let mapped = http(&sent.request_id, &sent.method, &sent.url).with(actor);
     match &sent.denial {
         Some(denial) => mapped.denied(denial, sent.quiet),
         None => with_outcome(mapped, None, &sent.error, &sent.rule),

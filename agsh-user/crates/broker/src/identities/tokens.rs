@@ -23,8 +23,15 @@ const MAX_DAYS: u64 = 366;
 const VALID_TOKENS_PER_USER: usize = 256;
 /// How often an open stream rechecks its principal's groups. Nothing notifies the broker when a user leaves a group.
 const GROUP_POLL_INTERVAL: Duration = Duration::from_secs(30);
-const BOARD_SCOPES: [Scope; 6] =
-    [Scope::RunsRead, Scope::RunsControl, Scope::EventsRead, Scope::RequestsRead, Scope::RequestsDecide, Scope::Chat];
+const BOARD_SCOPES: [Scope; 7] = [
+    Scope::RunsRead,
+    Scope::RunsControl,
+    Scope::EventsRead,
+    Scope::RequestsRead,
+    Scope::RequestsDecide,
+    Scope::Chat,
+    Scope::ChangesRead,
+];
 pub(crate) const SECRET_BYTES: usize = 32;
 
 pub(crate) fn hash(secret: &str) -> Hash {

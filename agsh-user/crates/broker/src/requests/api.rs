@@ -22,6 +22,7 @@ use crate::requests::history::from_log;
 use crate::requests::reconcile::NANOS_PER_SECOND;
 use crate::requests::standing::StandingApproval;
 use crate::requests::status::{APPROVED, REFUSED, REVOKED, is_open};
+use crate::run::Run;
 
 const MAX_STANDING_SECONDS: u64 = 366 * 86_400;
 /// How long a listing waits for decisions in progress. A run that keeps causing them must not hold up the approvers.
@@ -159,6 +160,9 @@ impl ControlApi {
         run_to_completion(async move {
             let requests = &control.0.requests;
             let may = |uid| principal.approves || principal.uid == uid;
+            let kills = |run: &Run| {
+                input.kill && (input.only_runs.is_empty() || input.only_runs.contains(&run.record().id.to_string()))
+            };
             let named = requests.requesting_run(&input.id, |run| may(run.record().uid));
             let decided_by =
                 named.as_ref().ok().and_then(|run| run.request(&input.id)).map(|request| request.decided_by);
@@ -168,12 +172,12 @@ impl ControlApi {
             if standing.is_empty() {
                 let run = named?;
                 let revoked = requests.revoke(&run, &input.id, &principal.name).await?;
-                if input.kill {
+                if kills(&run) {
                     control.kill_run(&run, &principal.name).await?;
                 }
                 return Ok(revoked);
             }
-            let revoked = control.withdraw(&standing, &principal.name, input.kill).await?;
+            let revoked = control.withdraw(&standing, &principal.name, &kills).await?;
             revoked.into_iter().max_by_key(|request| request.id == input.id).ok_or_else(|| not_found(&input.id))
         })
         .await
@@ -184,7 +188,7 @@ impl ControlApi {
         &self,
         standing: &[StandingApproval],
         by: &str,
-        kill: bool,
+        kills: &(dyn Fn(&Run) -> bool + Sync),
     ) -> Result<Vec<CapabilityRequest>, ControlError> {
         let is_under_an_approval = |request: &&CapabilityRequest| {
             request.status == APPROVED
@@ -215,7 +219,7 @@ impl ControlApi {
                     result => revoked.push(result?),
                 }
             }
-            if kill && !ids.is_empty() {
+            if kills(&run) && !ids.is_empty() {
                 self.kill_run(&run, by).await?;
             }
         }

@@ -10,6 +10,7 @@ use agsh_launch::plan::scheduler;
 use agsh_launch::seal_helper;
 use agsh_launch::unattended::launcher;
 
+use crate::changes::for_board;
 use crate::commands::agent;
 use crate::grpc_broker::GrpcBroker;
 
@@ -17,6 +18,7 @@ use crate::grpc_broker::GrpcBroker;
 pub(crate) enum Command {
     Seal(AccountArgs),
     Unattended(AccountArgs),
+    Changes(AccountArgs),
     Chat,
     Plan(scheduler::Args),
 }
@@ -45,6 +47,7 @@ fn work(command: &Command) -> anyhow::Result<()> {
     match command {
         Command::Seal(account) => Ok(seal_helper::seal(&account.become_user()?)?),
         Command::Unattended(account) => launcher::serve(&account.become_user()?, &GrpcBroker),
+        Command::Changes(account) => for_board::serve(&account.become_user()?),
         Command::Chat => agent::chat(),
         Command::Plan(inner) => scheduler::run_plan(inner),
     }

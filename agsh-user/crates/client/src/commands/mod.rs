@@ -2,6 +2,8 @@
 
 pub(crate) mod agent;
 pub mod audit;
+pub(crate) mod board;
+pub(crate) mod changes;
 pub(crate) mod chat;
 pub(crate) mod compare;
 pub(crate) mod daemon;
@@ -17,4 +19,5 @@ pub(crate) mod ps;
 pub(crate) mod requests;
 pub(crate) mod secret;
 pub(crate) mod trigger;
+pub(crate) mod undo;
 pub mod verify;

@@ -78,7 +78,9 @@ async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
         Command::Refuse { id, note } => {
             changed(service.refuse(RefuseRequest { id, note: note.unwrap_or_default() }).await)?
         }
-        Command::Revoke { id, kill } => changed(service.revoke(RevokeRequest { id, kill }).await)?,
+        Command::Revoke { id, kill } => {
+            changed(service.revoke(RevokeRequest { id, kill, only_runs: Vec::new() }).await)?
+        }
     };
     output::print(&mut stdout(), &text)?;
     Ok(ExitCode::SUCCESS)

@@ -12,6 +12,9 @@ pub struct Program {
     /// Variables for this program alone. They override the session's.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
+    /// The verb call that starts it.
+    #[serde(default)]
+    pub call_id: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +53,9 @@ pub struct JobState {
     pub origin: u32,
     /// When the job started, as the time since boot, which is the clock of those events.
     pub since: Duration,
+    /// The verb call that started it.
+    #[serde(default)]
+    pub call_id: u64,
 }
 
 /// A request for a background job's output from `offset` on.

@@ -18,12 +18,14 @@ use agsh_policy::SealedManifest;
 use agsh_project::amend::ManifestFile;
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
+use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::broker_client::BrokerClient;
 use crate::companion::Companion;
 use crate::run::environment::{self, CallerEnv};
 use crate::run::history::HistoryWatches;
 use crate::run::proxy;
+use crate::run::recording::{Record, Recording};
 use crate::run::sealed_launch::SealedLaunch;
 use crate::run::work::Work;
 use crate::services::{self, TransientError};
@@ -43,6 +45,8 @@ pub struct Sandbox {
     /// The master side of the run's pty, if one was requested.
     pub pty_master: Option<OwnedFd>,
     finisher: WriteFinisher,
+    /// The socket on which the worker asks for checkpoints. Closing it tells the worker that nothing is recorded.
+    recorder_socket: Option<UnixStream>,
     start: Start,
     pub(crate) tier: Tier,
 }
@@ -56,6 +60,8 @@ pub struct Launched {
     enforcer: UnixStream,
     history: HistoryWatches,
     lender: Option<Companion>,
+    recorder: Option<Companion>,
+    pub(super) record: Option<Record>,
     /// What is executed in place of the command's first word.
     program: Option<PathBuf>,
     pub(crate) manifest_file: Option<ManifestFile>,
@@ -93,12 +99,14 @@ impl Sandbox {
         let new_gaps: Vec<_> = started.not_enforced.into_iter().filter(|gap| !gaps.contains(gap)).collect();
         gaps.extend(new_gaps);
         control.set_read_timeout(Some(SILENCE_TIMEOUT))?;
-        let (first_message, fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
+        let (first_message, mut fds) = wire::receive_with(&control).map_err(|error| match error.kind() {
             ErrorKind::WouldBlock => TransientError::from_io("worker", error),
             _ => anyhow::Error::new(error).context("the run ended before it started"),
         })?;
         ensure!(matches!(first_message, ToCaller::Ready), "the run's worker failed to start");
         control.set_read_timeout(None)?;
+        let is_socket = |fd: &mut OwnedFd| getsockopt(fd, sockopt::SockType).is_ok();
+        let recorder_socket = if fds.len() > 1 { fds.pop_if(is_socket).map(UnixStream::from) } else { None };
         let mut fds = fds.into_iter();
         let socket = fds.next().context("agsh's services are of an earlier version; restart them")?;
         let finisher = WriteFinisher::start(socket).context("cannot start a thread")?;
@@ -109,7 +117,10 @@ impl Sandbox {
             umask: caller_env.umask,
             open_files: caller_env.open_files,
         };
-        Ok((Self { run, sealed: *sealed, control, pty_master: fds.next(), finisher, start, tier }, started.has_engine))
+        Ok((
+            Self { run, sealed: *sealed, control, pty_master: fds.next(), finisher, recorder_socket, start, tier },
+            started.has_engine,
+        ))
     }
 
     pub(crate) fn variable(&self, name: &str) -> &OsStr {
@@ -129,8 +140,10 @@ impl Launched {
         home: &Home,
         broker: &dyn BrokerClient,
     ) -> anyhow::Result<Self> {
-        let SealedLaunch { launch, caller_env, logins, program, manifest_file, connection } = sealed_launch;
+        let SealedLaunch { launch, caller_env, logins, program, manifest_file, is_unrecorded, connection } =
+            sealed_launch;
         let history = HistoryWatches::begin(&launch.sealed)?;
+        let recording = if is_unrecorded { None } else { Recording::prepare(&launch, home)? };
         let known = (Box::new(launch.sealed.clone()), launch.tier);
         let mut gaps = Vec::new();
         let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Launch(Box::new(launch)))?;
@@ -140,6 +153,9 @@ impl Launched {
             manifest_file,
             ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)?
         };
+        let workers = launched.take_recorder_sockets();
+        let started = recording.and_then(|recording| recording.start(launched.run(), workers, broker.log_reader(home)));
+        (launched.recorder, launched.record) = started.unzip();
         let top = launched.driven.as_ref().unwrap_or(&launched.sandbox);
         launched.lender = broker.lend_secrets(home, top.run, &top.sealed, logins)?;
         if !gaps.is_empty() {
@@ -166,7 +182,14 @@ impl Launched {
     /// has seen that warning, and the child's list is in the log.
     pub(crate) fn child(spawn: &Spawn, caller_env: &CallerEnv, home: &Home) -> anyhow::Result<Self> {
         let enforcer = services::send_request(&home.spawn_socket(), None, spawn)?;
-        Self::receive(enforcer, None, caller_env, home, &mut Vec::new())
+        let mut launched = Self::receive(enforcer, None, caller_env, home, &mut Vec::new())?;
+        // The caller of the topmost run records a child's changes too.
+        launched.take_recorder_sockets();
+        Ok(launched)
+    }
+
+    fn take_recorder_sockets(&mut self) -> Vec<UnixStream> {
+        [&mut self.sandbox].into_iter().chain(&mut self.driven).filter_map(|it| it.recorder_socket.take()).collect()
     }
 
     fn receive(
@@ -189,6 +212,8 @@ impl Launched {
             enforcer,
             history: HistoryWatches::default(),
             lender: None,
+            recorder: None,
+            record: None,
             program: None,
             manifest_file: None,
         })
@@ -261,7 +286,7 @@ impl Launched {
     /// Ends the run. If the services are up, waits for up to [`SILENCE_TIMEOUT`] until they have logged the end.
     /// `ending` is what the command's worker reported, and the result is how the command ended.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
-        let Self { sandbox, driven, enforcer, history, lender, .. } = self;
+        let Self { sandbox, driven, enforcer, history, lender, recorder, .. } = self;
         drop(lender);
         // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
         let mut cause = None;
@@ -289,6 +314,7 @@ impl Launched {
                 "agsh's services have not answered for {seconds} s; they will log the run's end later"
             ));
         }
+        drop(recorder);
         history.end();
         cause.or(ending)
     }

@@ -90,9 +90,15 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let mut runs = vec![launched.run(), launched.sandbox.run];
     let limits = launched.sandbox.sealed.limits.clone();
     runs.dedup();
+    let record = launched.record.take();
     let ending = launched.finish(ending);
     streams.finish()?;
     broker.show_footer(&home, &Ended { runs, limits, ending, exit_code: exit_code(ending), passed_over });
+    if let Some(record) = record
+        && on_terminal[2]
+    {
+        record.print_summary(&*broker.log_reader(&home));
+    }
     Ok(exit_code(ending))
 }
 

@@ -7,6 +7,7 @@ mod history;
 pub(crate) mod passed_over;
 pub(crate) mod prepare;
 mod proxy;
+mod recording;
 pub(crate) mod retry;
 pub(crate) mod sealed_launch;
 pub(crate) mod start;

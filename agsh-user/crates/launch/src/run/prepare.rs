@@ -35,6 +35,9 @@ pub struct RunFlags {
     /// Run as this agent identity, whose tier and autonomy then cap the manifest.
     #[arg(long, value_name = "NAME")]
     pub identity: Option<String>,
+    /// Keep no copy of the workspace, so that `agsh changes` and `agsh undo` know nothing of this run.
+    #[arg(long)]
+    no_undo: bool,
     /// The request for a child, as JSON. The `spawn_agent` verb passes it.
     #[arg(long, hide = true)]
     order: Option<String>,
@@ -86,6 +89,7 @@ impl RunFlags {
         );
         ensure!(policy.allow.is_empty(), "a child's rights are those of its manifest; drop the --allow flags");
         ensure!(policy.agent.is_none(), "an agent's login cannot be read from inside a run; use `agsh run`");
+        ensure!(!self.no_undo, "a child's changes are recorded with its parent's; drop --no-undo");
         let spawn = match &self.order {
             Some(order) => serde_json::from_str(order).context("--order is malformed")?,
             None => Spawn {
@@ -163,6 +167,7 @@ impl RunFlags {
             logins: detected.take_logins(),
             program,
             manifest_file: detected.manifest_file,
+            is_unrecorded: self.no_undo,
             connection,
         })
     }

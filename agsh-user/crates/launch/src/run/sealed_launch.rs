@@ -20,6 +20,8 @@ pub struct SealedLaunch {
     pub(crate) program: Option<PathBuf>,
     /// The file to which the user can add rights at the prompt.
     pub(crate) manifest_file: Option<ManifestFile>,
+    /// Whether the run's changes are not to be recorded.
+    pub(crate) is_unrecorded: bool,
     /// A connection that was made as the run's user, over which the request can be sent.
     pub(crate) connection: Option<Connection>,
 }

@@ -51,7 +51,7 @@ fn execute_command(
     socket.set_read_timeout(None)?;
     match command {
         LauncherCommand::Run { labels, input, is_interactive } => {
-            let launched = start(stored.launch, spec.caller_env, labels, home, client)?;
+            let launched = start(stored.launch, spec.caller_env, spec.is_unrecorded, labels, home, client)?;
             run(socket, launched, &spec.work, input, is_interactive)
         }
         LauncherCommand::Watch => watch::serve(socket, stored.launch.sealed, &spec.watched),
@@ -61,6 +61,7 @@ fn execute_command(
 fn start(
     mut launch: Launch,
     caller_env: CallerEnv,
+    is_unrecorded: bool,
     labels: BTreeMap<String, String>,
     home: &Home,
     client: &dyn BrokerClient,
@@ -70,7 +71,15 @@ fn start(
     Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
     guards::renew_guards(&mut launch.sealed)?;
     Launched::top_level(
-        SealedLaunch { launch, caller_env, logins: Vec::new(), program: None, manifest_file: None, connection: None },
+        SealedLaunch {
+            launch,
+            caller_env,
+            logins: Vec::new(),
+            program: None,
+            manifest_file: None,
+            is_unrecorded,
+            connection: None,
+        },
         home,
         client,
     )

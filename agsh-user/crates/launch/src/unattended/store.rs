@@ -21,6 +21,8 @@ pub(crate) struct LaunchSpec {
     pub caller_env: CallerEnv,
     /// The paths whose changes fire the trigger.
     pub watched: Vec<PathBuf>,
+    #[serde(default)]
+    pub is_unrecorded: bool,
 }
 
 /// Stores the launch, and returns its id. The caller passes that id to the broker, which then claims the launch.
@@ -30,7 +32,7 @@ pub fn store_launch(
     watched: Vec<PathBuf>,
     home: &Home,
 ) -> anyhow::Result<String> {
-    let SealedLaunch { launch, mut caller_env, logins, connection, .. } = sealed_launch;
+    let SealedLaunch { launch, mut caller_env, logins, is_unrecorded, connection, .. } = sealed_launch;
     if let Some(login) = logins.first() {
         bail!(
             "the login `{}` can be lent only to a run that you start yourself; store a key with `agsh secret set`, \
@@ -39,7 +41,7 @@ pub fn store_launch(
         );
     }
     caller_env.keep_only_for(&launch.sealed);
-    let spec = LaunchSpec { work, caller_env, watched };
+    let spec = LaunchSpec { work, caller_env, watched, is_unrecorded };
     let stored = StoredLaunch { launch, spec: serde_json::to_string(&spec)? };
     let enforcer = services::send_request(&home.launch_socket(), connection, &Request::Store(Box::new(stored)))?;
     match services::receive_reply(&enforcer)?.0 {

@@ -160,8 +160,9 @@ impl Host {
         for rule in &mut open {
             rule.text.insert(0, '!');
         }
+        let changes = home.all_changes().map(|path| Rule::built_in(&path, "the copies from which changes are undone"));
         lists.extend([
-            List::new(Kind::Deny, Author::BuiltIn, vec![state, settings]),
+            List::new(Kind::Deny, Author::BuiltIn, [state, settings].into_iter().chain(changes).collect()),
             List { carve_outs: open, ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
             List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
         ]);

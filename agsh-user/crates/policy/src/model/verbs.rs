@@ -30,6 +30,8 @@ const VERBS: &[(&str, u64, Needs)] = &[
     ("make_dir", 1, Needs::Writing),
     ("move_path", 1, Needs::Writing),
     ("remove_path", 1, Needs::Writing),
+    ("list_changes", 1, Needs::Writing),
+    ("undo_changes", 1, Needs::Writing),
     ("exec_command", 1, Needs::Programs),
     ("start_job", 1, Needs::Programs),
     ("get_job", 1, Needs::Programs),

@@ -36,7 +36,7 @@ impl Audit for Service {
 impl Runs for Service {
     async fn list(&self, request: Request<ListRunsRequest>) -> RpcResult<ListRunsResponse> {
         Ok(Response::new(ListRunsResponse {
-            runs: self.control.runs(&principal(&request)?, request.get_ref().all).await?,
+            runs: self.control.runs(&principal(&request)?, request.get_ref().all, "").await?,
         }))
     }
 

@@ -2,11 +2,12 @@
 //! executes them.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event};
 use agsh_api::render;
-use agsh_broker::{BoardUpdate, ControlError, Principal, RunDetails, Scope};
+use agsh_broker::{BoardUpdate, ControlError, EventSearch, Principal, RunDetails, Scope, Show};
 use axum::Extension;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
@@ -20,6 +21,9 @@ use tokio_stream::StreamExt as _;
 use crate::http::reply::{self, Reply};
 use crate::http::state::ListenerState;
 
+/// How often an idle stream gets a comment, by which the board tells a quiet broker from a hung one.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
 pub(crate) type Authenticated = Extension<Principal>;
 
 #[derive(Deserialize)]
@@ -30,15 +34,37 @@ pub(crate) struct EventQuery {
     /// Whether to include events for accesses that the kernel allowed.
     #[serde(default)]
     allowed: bool,
+    #[serde(default)]
+    show: Show,
+    #[serde(default)]
+    search: String,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct RunsQuery {
+    #[serde(default)]
+    search: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ChangesQuery {
+    path: Option<String>,
 }
 
 /// Returns an event in the command line's JSON format, with a one-line `summary` added and the run's manifest removed.
+/// A call's start also gets `subject`, and its end `failure`.
 fn event_json(mut event: Event) -> Value {
     if let Some(Kind::RunStarted(started)) = &mut event.kind {
         started.manifest.clear();
     }
     let mut value = json!(event);
     value["summary"] = json!(event.kind.as_ref().map(|kind| render::details(&event, kind)).unwrap_or_default());
+    match &event.kind {
+        Some(Kind::CallStarted(call)) => value["subject"] = render::call_subject(call).into(),
+        Some(Kind::CallEnded(call)) => value["failure"] = render::call_failure(call).into(),
+        _ => {}
+    }
     value
 }
 
@@ -54,9 +80,23 @@ pub(crate) async fn me(Extension(principal): Authenticated) -> Response {
     }))
 }
 
-pub(crate) async fn runs(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
+pub(crate) async fn runs(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    query: Result<Query<RunsQuery>, QueryRejection>,
+) -> Reply {
     // Past runs are read from the log, so listing them needs the scope to read events.
-    Ok(reply::json(&state.control.runs(&principal, principal.require_scope(Scope::EventsRead).is_ok()).await?))
+    let with_past = principal.require_scope(Scope::EventsRead).is_ok();
+    Ok(reply::json(&state.control.runs(&principal, with_past, &query?.search).await?))
+}
+
+pub(crate) async fn changes(
+    State(state): State<ListenerState>,
+    Extension(principal): Authenticated,
+    Path(id): Path<String>,
+    query: Result<Query<ChangesQuery>, QueryRejection>,
+) -> Reply {
+    Ok(reply::json(&state.control.changes(&principal, &id, query?.0.path).await?))
 }
 
 pub(crate) async fn run(
@@ -76,8 +116,9 @@ pub(crate) async fn timeline(
     Path(id): Path<String>,
     query: Result<Query<EventQuery>, QueryRejection>,
 ) -> Reply {
-    let EventQuery { through, allowed } = query?.0;
-    let events = state.control.timeline(&principal, &id, through.unwrap_or(u64::MAX), allowed).await?;
+    let EventQuery { through, allowed, show, search } = query?.0;
+    let search = EventSearch::new(show, &search)?;
+    let events = state.control.timeline(&principal, &id, through.unwrap_or(u64::MAX), allowed, search).await?;
     Ok(reply::json(&events.into_iter().map(event_json).collect::<Vec<_>>()))
 }
 
@@ -136,5 +177,5 @@ pub(crate) async fn stream(
     // `ready` tells the client that the subscription is active. It can then fetch the current state without missing a
     // later change.
     let frames = tokio_stream::once(frame("ready", json!({}))).chain(frames).map(Ok::<_, Infallible>);
-    Ok(Sse::new(frames).keep_alive(KeepAlive::default()).into_response())
+    Ok(Sse::new(frames).keep_alive(KeepAlive::new().interval(HEARTBEAT)).into_response())
 }

@@ -14,9 +14,9 @@ macro_rules! files {
 
 const FILES: &[(&str, &str, &str)] = files! {
     "text/javascript; charset=utf-8":
-        "api.js", "chat.js", "compare.js", "dom.js", "format.js", "main.js",
-        "manifest.js", "requests.js", "run.js", "timeline.js", "tree.js";
-    "text/css; charset=utf-8": "base.css", "chat.css", "panes.css";
+        "api.js", "changes.js", "chat.js", "compare.js", "confirm.js", "conversation.js", "dom.js", "format.js",
+        "main.js", "manifest.js", "markdown.js", "requests.js", "run.js", "stream.js", "timeline.js", "tree.js";
+    "text/css; charset=utf-8": "base.css", "changes.css", "chat.css", "panes.css";
     "image/svg+xml": "icon.svg";
 };
 

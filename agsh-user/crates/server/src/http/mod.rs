@@ -63,6 +63,7 @@ fn routes() -> [Vec<Route>; 3] {
         get("/api/v1/runs", api::runs),
         get("/api/v1/runs/{id}", api::run),
         get("/api/v1/runs/{id}/events", api::timeline),
+        get("/api/v1/runs/{id}/changes", api::changes),
         get("/api/v1/runs/{id}/diff/{other}", api::diff),
         post("/api/v1/runs/{id}/pause", api::set_paused::<true>),
         post("/api/v1/runs/{id}/resume", api::set_paused::<false>),

@@ -30,6 +30,7 @@ pub(crate) struct Refusal {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Revocation {
     kill: bool,
+    only_runs: Vec<String>,
 }
 
 pub(crate) async fn list(State(state): State<ListenerState>, Extension(principal): Authenticated) -> Reply {
@@ -61,5 +62,6 @@ pub(crate) async fn revoke(
     Path(id): Path<String>,
     body: Body<Revocation>,
 ) -> Reply {
-    Ok(reply::json(&state.control.revoke(&principal, RevokeRequest { id, kill: body?.kill }).await?))
+    let Revocation { kill, only_runs } = body?.0;
+    Ok(reply::json(&state.control.revoke(&principal, RevokeRequest { id, kill, only_runs }).await?))
 }

@@ -7,7 +7,7 @@ use agsh_jobs::job::Job;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::context::{Call, Context};
+use crate::context::{Call, ChangeLabel, Context};
 use crate::failure::Failure;
 use crate::verb::{Effect, Verb};
 
@@ -63,6 +63,10 @@ impl Verb for WriteFile {
         context.absolute(&self.path)
     }
 
+    fn describe_change(&self, context: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_path(context, &self.path))
+    }
+
     async fn call(self, call: &Call) -> Result<Written, Failure> {
         let path = self.target(call);
         let size = self.content.len();
@@ -100,6 +104,10 @@ impl Verb for EditFile {
         context.absolute(&self.path)
     }
 
+    fn describe_change(&self, context: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_path(context, &self.path))
+    }
+
     async fn call(self, call: &Call) -> Result<Changes, Failure> {
         let path = self.target(call);
         let Self { edits, dry_run, .. } = self;
@@ -135,6 +143,10 @@ impl Verb for MakeDir {
         context.absolute(&self.path)
     }
 
+    fn describe_change(&self, context: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_path(context, &self.path))
+    }
+
     async fn call(self, call: &Call) -> Result<Made, Failure> {
         let path = self.target(call);
         let created = call.run_job(&Job::MakeDir { path: path.clone() }).await?.value;
@@ -168,6 +180,10 @@ impl Verb for MovePath {
         context.absolute(&self.path)
     }
 
+    fn describe_change(&self, _: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_command(&[self.path.clone(), self.to.clone()]))
+    }
+
     async fn call(self, call: &Call) -> Result<Moved, Failure> {
         check_not_empty(&self.path)?;
         check_not_empty(&self.to)?;
@@ -194,12 +210,16 @@ pub(crate) struct Removed {
 
 impl Verb for RemovePath {
     const NAME: &str = "remove_path";
-    const DESCRIPTION: &str = "Remove a file, link or directory for good.";
+    const DESCRIPTION: &str = "Remove a file, link or directory.";
     const EFFECT: Effect = Effect::Overwrites;
     type Output = Removed;
 
     fn target(&self, context: &Context) -> String {
         context.absolute(&self.path)
+    }
+
+    fn describe_change(&self, context: &Context) -> Option<ChangeLabel> {
+        Some(ChangeLabel::of_path(context, &self.path))
     }
 
     async fn call(self, call: &Call) -> Result<Removed, Failure> {

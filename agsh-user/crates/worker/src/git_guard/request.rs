@@ -1,17 +1,12 @@
-//! Decodes the system calls that the seccomp filter stops, and reads their path arguments from the calling process.
+//! Decodes the system calls that the seccomp filter stops.
 
-use std::ffi::OsString;
-use std::io::IoSliceMut;
-use std::os::unix::ffi::OsStringExt as _;
 use std::path::PathBuf;
 
 use agsh_sandbox::TAR_CREATE_FLAGS;
 use agsh_sys::notify::Call;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-/// The size of a memory page, which is also the kernel's limit on a path (`PATH_MAX`).
-const PAGE_BYTES: usize = 4096;
+use crate::remote_memory::read_path;
 
 /// What a stopped call would do to its path.
 #[derive(Debug)]
@@ -76,7 +71,11 @@ impl Request {
                 let base = if dir_fd == libc::AT_FDCWD { None } else { Some(dir_fd) };
                 (operation, base, path(1)?)
             }
-            libc::SYS_close => return Some(Self::CloseCheckout),
+            libc::SYS_close => {
+                // The kernel's events name the process that this thread has last looked at.
+                let _ = std::fs::read_link(format!("/proc/{}/cwd", call.thread));
+                return Some(Self::CloseCheckout);
+            }
             _ => return Some(Self::StatCheckout),
         };
         Some(Self::Name { operation, base, path })
@@ -94,38 +93,4 @@ pub(crate) fn subcommand(git: Pid) -> Vec<String> {
         }
     }
     words.map(Into::into).collect()
-}
-
-fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
-    let address = usize::try_from(address).ok()?;
-    let mut buffer = [0; PAGE_BYTES];
-    let mut filled = 0;
-    // The next page may be unmapped, so it is read only if the path continues into it.
-    for end in [PAGE_BYTES - address % PAGE_BYTES, PAGE_BYTES] {
-        let remote = RemoteIoVec { base: address.checked_add(filled)?, len: end - filled };
-        filled += process_vm_readv(thread, &mut [IoSliceMut::new(&mut buffer[filled..end])], &[remote]).ok()?;
-        if let Some(len) = buffer[..filled].iter().position(|&byte| byte == 0) {
-            return Some(OsString::from_vec(buffer[..len].into()).into());
-        }
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read_own(bytes: &[u8]) -> Option<PathBuf> {
-        read_path(Pid::this(), bytes.as_ptr().addr() as u64)
-    }
-
-    #[test]
-    fn a_path_is_read_across_pages_up_to_the_kernels_limit() {
-        let mut memory = vec![b'a'; 4 * PAGE_BYTES];
-        let start = PAGE_BYTES - memory.as_ptr().addr() % PAGE_BYTES + PAGE_BYTES - 3;
-        memory[start + PAGE_BYTES] = 0;
-        assert_eq!(read_own(&memory[start..]), None);
-        assert_eq!(read_own(&memory[start + 1..]).unwrap().as_os_str().len(), PAGE_BYTES - 1);
-        assert_eq!(read_path(Pid::this(), 0), None);
-    }
 }

@@ -1,18 +1,21 @@
-// The chat pane: an AG-UI client. The conversation is stored only in this page's memory.
+// The chat pane: an AG-UI client.
 
-import { follow, get, LoggedOut } from "./api.js";
+import { follow, get, hasLoggedIn, LoggedOut } from "./api.js";
+import { messages, remember, restore, save } from "./conversation.js";
 import { area, complain, el, explain, fill, paced, part, runLink } from "./dom.js";
+import { markdown } from "./markdown.js";
 
 const RELOAD_MS = 400;
+const REDRAW_MS = 50;
+// The log follows new text only while it is scrolled to within this distance of its end.
+const NEAR_END_PX = 24;
 const log = area("chat-log");
 const field = part("chat-text", HTMLTextAreaElement);
-/** @type {ChatMessage[]} */
-let messages = [];
 /** Aborts the turn in progress, if there is one. @type {AbortController | undefined} */
 let turn;
 /**
  * The capability request that the chat is waiting on, and whether this user may read its status.
- * @type {{id: string, isVisible: boolean, show: (now: CapabilityRequest | undefined) => void} | undefined}
+ * @type {{interrupt: Interrupt, isVisible: boolean, show: (now: CapabilityRequest | undefined) => void} | undefined}
  */
 let waiting;
 /**
@@ -30,11 +33,55 @@ function printable(text) {
   return text.replace(hidden, (c) => `\\u{${c.charCodeAt(0).toString(16)}}`);
 }
 
+/** Changes the log, and keeps its end in view unless the user has scrolled away. @param {() => void} change */
+function update(change) {
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END_PX;
+  change();
+  if (isAtEnd) log.scrollTop = log.scrollHeight;
+}
+
 /** @template {HTMLElement} T @param {T} item @returns {T} */
 function add(item) {
-  log.append(item);
-  log.scrollTop = log.scrollHeight;
+  update(() => log.append(item));
   return item;
+}
+
+/** Adds an answer, and returns a function that appends text to it. */
+function addAnswer() {
+  const item = add(el("li", "said"));
+  let text = "";
+  const redraw = paced(REDRAW_MS, () => update(() => fill(item, ...markdown(printable(text)))));
+  /** @param {string} more */
+  return (more) => {
+    text += more;
+    redraw();
+  };
+}
+
+/** @param {string} id @param {string} name */
+function addCall(id, name) {
+  const drawn = el("details", "", el("summary", "", el("b", "", printable(name))));
+  drawnCalls.set(id, drawn);
+  add(el("li", "called", drawn));
+  return drawn;
+}
+
+/** @param {string} id @param {string} content @param {boolean} isError */
+function addResult(id, content, isError) {
+  drawnCalls.get(id)?.classList.toggle("bad", isError);
+  drawnCalls.get(id)?.append(el("pre", "", printable(content)));
+  drawnCalls.delete(id);
+}
+
+/** Draws the messages that were saved before a reload. */
+function drawSaved() {
+  for (const { role, content, toolCalls = [], toolCallId = "" } of messages) {
+    if (role === "user") add(el("li", "said own", content));
+    else if (role === "tool") addResult(toolCallId, content, false);
+    else if (content) addAnswer()(content);
+    for (const call of toolCalls)
+      addCall(call.id, call.function.name).firstElementChild?.append(` ${printable(call.function.arguments)}`);
+  }
 }
 
 /** Refreshes the buttons of the pending request, which someone may have decided elsewhere. */
@@ -43,11 +90,12 @@ export const reloadChatRequest = paced(RELOAD_MS, async () => {
   if (!asked?.isVisible) return;
   /** @type {CapabilityRequest[]} */
   const open = await get("requests");
-  if (waiting === asked) asked.show(open.find(({ id }) => id === asked.id));
+  if (waiting === asked) asked.show(open.find(({ id }) => id === asked.interrupt.id));
 });
 
 /** @param {Interrupt} interrupt @param {Me} me */
-function askPerson({ id, metadata: { request } }, me) {
+function askPerson(interrupt, me) {
+  const [id, request] = [interrupt.id, interrupt.metadata.request];
   const choices = el("div", "");
   /** @param {string} text @param {string} classes @param {object} payload */
   const answer = (text, classes, payload) => {
@@ -81,7 +129,7 @@ function askPerson({ id, metadata: { request } }, me) {
       offer("An approver must decide this first.", answer("Go on", "", {}));
     }
   };
-  const asked = { id, show, isVisible: me.scopes.includes("requests:read") };
+  const asked = { interrupt, show, isVisible: me.scopes.includes("requests:read") };
   waiting = asked;
   show(request);
   reloadChatRequest();
@@ -90,40 +138,10 @@ function askPerson({ id, metadata: { request } }, me) {
   add(el("li", "card request pending", reason, el("h4", "label", "Would grant, for 10 minutes"), rights, choices));
 }
 
-/** @param {string} id */
-function message(id) {
-  return messages.find((it) => it.id === id) ?? messages[messages.push({ id, role: "assistant", content: "" }) - 1];
-}
-
-/** @param {string} id */
-function toolCall(id) {
-  return messages.flatMap((it) => it.toolCalls ?? []).findLast((call) => call.id === id);
-}
-
-/** Adds an event's content to the stored conversation, which is sent with the next turn. @param {ChatEvent} event */
-function remember(event) {
-  const { type, messageId = "", toolCallId = "", entityId = "", delta = "" } = event;
-  if (type === "TEXT_MESSAGE_CONTENT") {
-    const said = message(messageId);
-    if (said) said.content += delta;
-  } else if (type === "TOOL_CALL_START") {
-    const [parent, called] = [message(event.parentMessageId ?? ""), { name: event.toolCallName ?? "", arguments: "" }];
-    if (parent)
-      parent.toolCalls = [...(parent.toolCalls ?? []), { id: toolCallId, type: "function", function: called }];
-  } else if (type === "TOOL_CALL_ARGS") {
-    const made = toolCall(toolCallId);
-    if (made) made.function.arguments += delta;
-  } else if (type === "TOOL_CALL_RESULT") {
-    messages.push({ id: messageId, role: "tool", toolCallId, content: event.content ?? "" });
-  } else if (type === "REASONING_ENCRYPTED_VALUE") {
-    const owner = event.subtype === "tool-call" ? toolCall(entityId) : message(entityId);
-    if (owner) owner.encryptedValue = event.encryptedValue ?? "";
-  }
-}
-
 /** Returns a function that renders the events of one turn. @param {Me} me */
 function listener(me) {
-  let text = el("li", "");
+  /** @type {((more: string) => void) | undefined} */
+  let say;
   /** @param {ChatEvent} event */
   return (event) => {
     const { toolCallId = "", delta = "" } = event;
@@ -133,19 +151,15 @@ function listener(me) {
     } else if (event.name === "agsh.shortened") {
       add(el("li", "faint", `Note: ${printable(event.value?.message ?? "")}.`));
     } else if (event.type === "TEXT_MESSAGE_START") {
-      text = add(el("li", "said"));
+      say = addAnswer();
     } else if (event.type === "TEXT_MESSAGE_CONTENT") {
-      add(text).append(printable(delta));
+      say?.(delta);
     } else if (event.type === "TOOL_CALL_START") {
-      const drawn = el("details", "", el("summary", "", el("b", "", printable(event.toolCallName ?? ""))));
-      drawnCalls.set(toolCallId, drawn);
-      add(el("li", "called", drawn));
+      addCall(toolCallId, event.toolCallName ?? "");
     } else if (event.type === "TOOL_CALL_ARGS") {
       call?.firstElementChild?.append(` ${printable(delta)}`);
     } else if (event.type === "TOOL_CALL_RESULT") {
-      call?.classList.toggle("bad", Boolean(event.metadata?.is_error));
-      call?.append(el("pre", "", printable(event.content ?? "")));
-      drawnCalls.delete(toolCallId);
+      addResult(toolCallId, event.content ?? "", Boolean(event.metadata?.is_error));
     } else if (event.type === "RUN_ERROR") {
       add(el("li", "bad", printable(event.message ?? "")));
     }
@@ -156,7 +170,9 @@ function listener(me) {
 /** @param {AbortController | undefined} now */
 function setTurn(now) {
   turn = now;
-  [area("chat-send").hidden, area("chat-stop").hidden] = [Boolean(now), !now];
+  // Send stays where it is, so that the second half of a double click does not land on Stop.
+  part("chat-send", HTMLButtonElement).disabled = Boolean(now);
+  area("chat-stop").hidden = !now;
 }
 
 /** Runs one turn, and returns whether the server accepted it. @param {object} input @param {Me} me */
@@ -168,6 +184,7 @@ async function take(input, me) {
   let wasTaken = false;
   /** @param {string} _ @param {string} data */
   const hear = (_, data) => {
+    if (!data) return;
     /** @type {ChatEvent} */
     const event = JSON.parse(data);
     wasTaken = true;
@@ -175,10 +192,10 @@ async function take(input, me) {
     draw(event);
   };
   try {
-    await follow("/chat/stream", own, hear, input);
+    await follow("/chat/stream", own, hear, { posted: input });
   } catch (error) {
     if (error instanceof LoggedOut) complain(error);
-    else if (!own.signal.aborted) add(el("li", "bad", explain(error)));
+    else if (own.signal.reason?.name !== "AbortError") add(el("li", "bad", explain(error)));
   }
   if (turn === own) setTurn(undefined);
   return wasTaken;
@@ -198,17 +215,24 @@ async function showTerms() {
 export function offerChat(me) {
   const [pane, toggle, form] = [area("chat"), area("chat-open"), part("chat-form", HTMLFormElement)];
   toggle.hidden = !me.scopes.includes("chat");
-  toggle.addEventListener("click", () => {
+  const flip = () => {
     pane.hidden = !pane.hidden;
     toggle.ariaExpanded = String(!pane.hidden);
     if (!pane.hidden) void showTerms();
     field.focus();
-  });
+  };
+  toggle.addEventListener("click", flip);
+  const interrupt = toggle.hidden ? undefined : restore(me);
+  if (messages.length > 0) flip();
+  drawSaved();
+  if (interrupt) askPerson(interrupt, me);
+  addEventListener("pagehide", () => hasLoggedIn() && save(me, waiting?.interrupt));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     if (turn || !field.value.trim()) return;
     messages.push({ id: `user-${messages.length}`, role: "user", content: field.value });
     add(el("li", "said own", field.value));
+    log.scrollTop = log.scrollHeight;
     field.value = "";
     void take({ messages }, me);
   });
@@ -220,7 +244,8 @@ export function offerChat(me) {
   area("chat-stop").addEventListener("click", () => turn?.abort());
   area("chat-new").addEventListener("click", () => {
     turn?.abort();
-    [messages, waiting] = [[], undefined];
+    messages.length = 0;
+    waiting = undefined;
     drawnCalls.clear();
     for (const id of ["chat-log", "chat-run"]) fill(area(id));
   });

@@ -74,6 +74,7 @@ export function reconcile(parent, items, version, draw) {
 /** Reloads to the login form, so that none of the previous user's data stays on the page. */
 export function leave() {
   forgetLogin();
+  sessionStorage.clear();
   location.reload();
 }
 
@@ -81,6 +82,7 @@ export function leave() {
 export function explain(error) {
   // fetch throws a TypeError on a network failure.
   if (error instanceof TypeError) return "agsh cannot be reached";
+  if (error instanceof DOMException && error.name === "TimeoutError") return "agsh is not answering";
   return error instanceof Error ? error.message : String(error);
 }
 

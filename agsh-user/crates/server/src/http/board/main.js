@@ -1,18 +1,19 @@
 // The entry point: handles login, and updates the panes from the event stream.
 
-import { follow, forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
+import { forgetLogin, get, hasLoggedIn, LoggedOut, logIn, post } from "./api.js";
+import { openChanges, reloadChanges } from "./changes.js";
 import { offerChat, reloadChatRequest } from "./chat.js";
 import { offerRuns } from "./compare.js";
-import { area, complain, el, explain, fill, leave, onPress, paced, part, sleep } from "./dom.js";
+import { area, complain, el, explain, fill, leave, onPress, paced, part } from "./dom.js";
 import { tick } from "./format.js";
 import { showRequests } from "./requests.js";
-import { loadRun, showBudget, turnTo } from "./run.js";
-import { addToTimeline, openTimeline, wantsAllowed } from "./timeline.js";
+import { isRunning, loadRun, showBudget, turnTo } from "./run.js";
+import { subscribe } from "./stream.js";
+import { addToTimeline, openTimeline, pollTimeline } from "./timeline.js";
 import { showTree } from "./tree.js";
 
 // The minimum interval between a pane's requests to the broker, however many events arrive.
 const RELOAD_MS = 400;
-const RECONNECT_MS = 1000;
 
 /** Returns the run id in the URL's fragment, or an empty string. */
 function named() {
@@ -40,11 +41,12 @@ async function open(me) {
     turnTo(selected());
     drawTree();
     reloadRun();
+    openChanges(selected());
     // Ignore errors here, because `reloadRun` already reports a run that cannot be read.
     if (selected()) openTimeline(selected()).catch(() => undefined);
   };
   const reloadRuns = paced(RELOAD_MS, async () => {
-    if (seesRuns) runs = await get("runs");
+    if (seesRuns) runs = await get(`runs?${new URLSearchParams({ search: part("search", HTMLInputElement).value })}`);
     const first = runs.findLast((run) => run.state !== "ended" && !run.parent_run_id) ?? runs.at(-1);
     if (first && !named()) location.replace(`#${first.run_id}`);
     drawTree();
@@ -60,11 +62,19 @@ async function open(me) {
     drawTree();
   });
 
-  /** @param {string} name @param {string} data */
-  const hear = (name, data) => {
+  let isLive = false;
+  /** @param {import("./stream.js").Frame} frame */
+  const hear = ({ name, data }) => {
     if (name === "ready") {
       showConnection("live", "good live");
-      for (const reload of [reloadRuns, reloadRequests, select]) reload();
+      // Each new tab has the state announced again, and that is no news to the others.
+      if (!isLive) for (const reload of [reloadRuns, reloadRequests, select]) reload();
+      isLive = true;
+    } else if (name === "down") {
+      showConnection(data, "warn");
+      isLive = false;
+    } else if (name === "out") {
+      leave();
     } else if (name === "requests") {
       reloadRequests();
     } else if (name === "event") {
@@ -72,6 +82,7 @@ async function open(me) {
       const event = JSON.parse(data);
       addToTimeline(event);
       if (event.kind.startsWith("run_")) reloadRuns();
+      if (event.run_id === selected() && /^(call|run)_ended$/.test(event.kind)) reloadChanges();
       // Reload for events of any run, because a child spends the selected run's budget.
       if (/^run_|^call_started$|^model_call$/.test(event.kind)) reloadRun();
     }
@@ -83,25 +94,19 @@ async function open(me) {
     fill(area("no-run"), "To show a run, a token needs the scopes runs:read and events:read.");
   area("board").hidden = false;
   offerChat(me);
-  area("search").addEventListener("input", drawTree);
+  area("search").addEventListener("input", reloadRuns);
   addEventListener("hashchange", select);
-  setInterval(() => [tick(), showBudget()], 1000);
-  if (!seesEvents && !seesRequests) return reloadRuns();
-
-  let [control, allowed] = [new AbortController(), wantsAllowed()];
-  area("show").addEventListener("change", () => allowed !== wantsAllowed() && control.abort());
-  for (;;) {
-    [control, allowed] = [new AbortController(), wantsAllowed()];
-    try {
-      await follow(`stream?allowed=${allowed}`, control, hear);
-    } catch (error) {
-      if (error instanceof LoggedOut) return leave();
-      area("connection").title = explain(error);
-    }
-    if (control.signal.aborted) continue;
-    showConnection("reconnecting", "warn");
-    await sleep(RECONNECT_MS);
-  }
+  area("tab-changes").closest("label")?.toggleAttribute("hidden", !me.scopes.includes("changes:read"));
+  setInterval(() => {
+    tick();
+    showBudget();
+    // The stream has no event for what a live run's own programs change.
+    if (!isLive || document.hidden || !isRunning()) return;
+    pollTimeline();
+    reloadChanges();
+  }, 1000);
+  if (seesEvents || seesRequests) subscribe(hear);
+  else reloadRuns();
 }
 
 /** @param {unknown} error */
@@ -138,7 +143,15 @@ area("theme").addEventListener("click", () => {
 });
 
 setTheme(localStorage.getItem("theme"));
-if (hasLoggedIn()) {
+// `agsh board` prints a link with a token, which is taken out of the address bar and the tab's history at once.
+const linked = /^#token=(.+)/.exec(location.hash)?.[1];
+addEventListener("hashchange", () => location.hash.startsWith("#token=") && location.reload());
+// A login in another tab replaces this one's too.
+addEventListener("storage", ({ key }) => key === "csrf" && location.reload());
+if (linked) {
+  history.replaceState(null, "", "/");
+  logIn(linked).then(enter).catch(showLogin);
+} else if (hasLoggedIn()) {
   enter().catch((error) => {
     if (error instanceof LoggedOut) forgetLogin();
     showLogin(error instanceof LoggedOut ? undefined : error);

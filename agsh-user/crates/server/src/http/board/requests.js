@@ -1,12 +1,15 @@
 // The requests pane: runs' capability requests, with buttons to approve, refuse and revoke them.
 
 import { post } from "./api.js";
+import { confirmKill } from "./confirm.js";
 import { area, el, onPress, reconcile, runLink } from "./dom.js";
 import { relative } from "./format.js";
 
 // How long clicks are blocked after buttons move. It exceeds the time that a person needs to notice and stop a click.
 const SETTLE_MS = 800;
 let settling = 0;
+/** @type {CapabilityRequest[]} */
+let listed = [];
 
 /** @type {[string, number][]} */
 const LENGTHS = [
@@ -59,13 +62,39 @@ function decision(request) {
   );
 }
 
+/**
+ * Returns the live runs that lose a grant if `request` is revoked. Under a standing approval, that is every run which
+ * holds a grant from it.
+ * @param {CapabilityRequest} request
+ */
+function holders(request) {
+  const approval = /^standing approval (.+)/.exec(request.decided_by)?.[1] ?? request.id;
+  const granted = listed.filter(({ status }) => status === "approved");
+  const under = granted.filter(
+    ({ id, decided_by }) => id === approval || decided_by === `standing approval ${approval}`,
+  );
+  return [...new Set(under.map(({ run_id }) => run_id))];
+}
+
+/** @param {CapabilityRequest} request */
+async function revokeAndKill(request) {
+  const runIds = holders(request);
+  const question =
+    runIds.length > 1
+      ? `Revoke the standing approval, and kill these ${runIds.length} runs?`
+      : "Revoke, and kill this run?";
+  if (runIds.length > 0 && !(await confirmKill(question, runIds))) return;
+  // A run that has got the grant since the question was shown loses it, and lives.
+  await post(`requests/${request.id}/revoke`, { kill: runIds.length > 0, only_runs: runIds });
+}
+
 /** @param {CapabilityRequest} request */
 function revocation(request) {
   return el(
     "div",
     "decision",
     button(request, "revoke", "Revoke", "", () => ({ kill: false })),
-    button(request, "revoke", "Revoke and kill", "danger", () => ({ kill: true })),
+    onPress(el("button", "danger", "Revoke and kill"), () => revokeAndKill(request)),
   );
 }
 
@@ -124,6 +153,7 @@ function holdIfShifted(before) {
 /** @param {CapabilityRequest[]} requests @param {Me} me */
 export function showRequests(requests, me) {
   const before = places();
+  listed = requests;
   // Sort oldest first, so that a new request never moves an existing button.
   const sorted = requests.toSorted((a, b) => a.requested.localeCompare(b.requested));
   for (const id of ["pending", "granted"]) {

@@ -1,14 +1,14 @@
 // The selected run's header: its details, its budget, and the buttons to pause, resume and kill it.
 
 import { get, post } from "./api.js";
-import { area, complain, el, fill, onPress, part, runLink } from "./dom.js";
+import { confirmKill } from "./confirm.js";
+import { area, el, fill, onPress, part, runLink } from "./dom.js";
 import { holder, relative, secondsBetween, span, standing, title } from "./format.js";
 import { showManifest } from "./manifest.js";
 
 // The fraction of a limit at which its bar takes the warning colour.
 const NEARLY_SPENT = 0.8;
 
-const confirmation = part("confirm", HTMLDialogElement);
 /** @type {RunDetails | undefined} */
 let shown;
 
@@ -25,6 +25,10 @@ function gauge(name, used, limit, write) {
   const of = typeof limit === "number" ? ` of ${write(limit)}` : " · no limit";
   const figure = el("p", "", el("strong", "", write(used)), of);
   return el("div", "card gauge", el("h3", "label", name), figure, el("div", "bar", bar));
+}
+
+export function isRunning() {
+  return shown?.run.state === "running";
 }
 
 export function showBudget() {
@@ -91,12 +95,7 @@ export async function loadRun(selected, me) {
 for (const action of ["pause", "resume"]) {
   onPress(part(action, HTMLButtonElement), () => post(`runs/${shown?.run.run_id}/${action}`));
 }
-area("kill").addEventListener("click", () => {
-  fill(area("confirm-run"), shown?.run.run_id);
-  confirmation.showModal();
-});
-area("confirm-no").addEventListener("click", () => confirmation.close());
-area("confirm-yes").addEventListener("click", () => {
-  confirmation.close();
-  post(`runs/${area("confirm-run").textContent}/kill`).catch(complain);
+onPress(part("kill", HTMLButtonElement), async () => {
+  const runId = shown?.run.run_id;
+  if (runId && (await confirmKill("Kill this run?", [runId]))) await post(`runs/${runId}/kill`);
 });

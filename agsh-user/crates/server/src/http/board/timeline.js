@@ -7,6 +7,10 @@ import { clock, duration } from "./format.js";
 // A run can log thousands of events a second. Older ones beyond this limit are dropped. "Earlier events" reloads them.
 const KEPT_EVENTS = 1000;
 const REDRAW_MS = 100;
+const SEARCH_MS = 300;
+// A page with fewer events and bytes than these is the last.
+const PAGE_EVENTS = 200;
+const PAGE_BYTES = 1 << 20;
 
 /**
  * An event, and the matching `call_ended` event if it belongs to a finished call.
@@ -16,10 +20,21 @@ const REDRAW_MS = 100;
 
 const show = part("show", HTMLSelectElement);
 const earlier = part("earlier", HTMLButtonElement);
-let view = { runId: "", events: /** @type {Map<number, LogEvent>} */ (new Map()), room: KEPT_EVENTS };
+const search = part("event-search", HTMLInputElement);
+let view = newView("");
 
-export function wantsAllowed() {
+/** `hasEarlier` is whether the log may have events before those in `events`. @param {string} runId */
+function newView(runId) {
+  return { runId, events: /** @type {Map<number, LogEvent>} */ (new Map()), room: KEPT_EVENTS, hasEarlier: false };
+}
+
+function wantsAllowed() {
   return show.value === "everything";
+}
+
+/** Whether the stream lacks events that belong here, or has others. The newest page is then fetched again and again. */
+function isPolled() {
+  return wantsAllowed() || Boolean(search.value.trim());
 }
 
 /** @param {Item} item @returns {Look} */
@@ -36,9 +51,14 @@ function look({ event, end }) {
     const badge = event.arguments?.includes('"kind":"decision"') ? "decision" : "report";
     return { group: "report", tone: "accent", badge, text: target };
   }
-  if (verb) return { group: "verb", tone: end?.error ? "warn" : "", badge: verb, text: target, note: end?.error };
-  if (kind === "kernel_allowed")
-    return { group: "detail", tone: "good", badge: `allowed ${event.operation}`, text: target };
+  if (verb) {
+    const note = end?.error || end?.failure;
+    return { group: "verb", tone: note ? "warn" : "", badge: verb, text: event.subject ?? target, note };
+  }
+  if (kind === "kernel_allowed") {
+    const note = [event.process?.name, event.call_id ? `call ${event.call_id}` : ""].filter(Boolean).join(" · ");
+    return { group: "detail", tone: "good", badge: `allowed ${event.operation}`, text: target, note };
+  }
   const tone = /limit|lost|killed|paused|request_changed/.test(kind) ? "warn" : "";
   return { group: "other", tone, badge: kind.replaceAll("_", " "), text: summary };
 }
@@ -60,7 +80,7 @@ function draw(item) {
     "",
     clock(event.time),
     el("span", `pill ${tone}`, badge),
-    el("span", "what", el("span", "text", text), note && el("span", "note", note)),
+    el("span", "what", el("span", "text", text), note && el("span", group === "verb" ? "note warn" : "note", note)),
     el("span", end ? "took" : "took accent", took),
   );
   const details = el("details", "", summary);
@@ -89,34 +109,52 @@ function pair(events) {
 
 const redraw = paced(REDRAW_MS, () => {
   const events = [...view.events.values()].sort((a, b) => b.seq - a.seq);
+  view.hasEarlier ||= events.length > view.room;
   for (const { seq } of events.splice(view.room)) view.events.delete(seq);
   reconcile(area("events"), pair(events).filter(isShown), ({ event, end }) => `${event.seq} ${end?.seq}`, draw);
-  earlier.hidden = (events.at(-1)?.kind ?? "run_started") === "run_started";
+  earlier.hidden = !view.hasEarlier || events.at(-1)?.kind === "run_started";
 });
 
-/** @param {string} bound */
-async function load(bound) {
+/** Adds a page of the events up to `through`, or else of the newest. @param {number} [through] */
+async function load(through) {
   const into = view;
+  const query = new URLSearchParams({ allowed: String(wantsAllowed()), search: search.value });
+  if (["verb", "report", "denial"].includes(show.value)) query.set("show", show.value);
+  if (through !== undefined) query.set("through", String(through));
   /** @type {LogEvent[]} */
-  const page = await get(`runs/${into.runId}/events?allowed=${wantsAllowed()}${bound}`);
+  const page = await get(`runs/${into.runId}/events?${query}`);
+  const isFull = page.length >= PAGE_EVENTS || JSON.stringify(page).length >= PAGE_BYTES / 2;
+  // A new page that does not reach back to the known events would leave a gap after them.
+  const startsAnew = through === undefined && isPolled() && !page.some(({ seq }) => into.events.has(seq));
+  if (startsAnew) into.events.clear();
+  if (through !== undefined || into.events.size === 0 || isFull) into.hasEarlier = isFull;
   for (const event of page) into.events.set(event.seq, event);
-  into.room = Math.max(into.room, into.events.size);
+  if (through !== undefined) into.room = Math.max(into.room, into.events.size);
   redraw();
 }
 
 /** @param {string} runId */
 export async function openTimeline(runId) {
   if (runId !== view.runId) area("events").replaceChildren();
-  view = { runId, events: new Map(), room: KEPT_EVENTS };
-  await load("");
+  view = newView(runId);
+  await load();
 }
+
+/** Fetches the newest events of a live run, if the stream does not bring them. */
+export const pollTimeline = paced(1000, async () => {
+  if (view.runId && isPolled()) await load();
+});
 
 /** @param {LogEvent} event */
 export function addToTimeline(event) {
   if (event.run_id !== view.runId) return;
+  if (isPolled()) return pollTimeline();
+  if (show.value !== "main" && !event.verb && !isShown({ event })) return;
   view.events.set(event.seq, event);
   redraw();
 }
 
-show.addEventListener("change", redraw);
-onPress(earlier, () => load(`&through=${[...view.events.keys()].reduce((a, b) => Math.min(a, b)) - 1}`));
+const searchAgain = paced(SEARCH_MS, () => (view.runId ? openTimeline(view.runId) : undefined));
+show.addEventListener("change", searchAgain);
+search.addEventListener("input", searchAgain);
+onPress(earlier, () => load([...view.events.keys()].reduce((a, b) => Math.min(a, b)) - 1));

@@ -1,19 +1,12 @@
 // The tree of runs, in which each child appears under its parent.
 
-import { area, el, part, reconcile, runLink } from "./dom.js";
+import { area, el, reconcile, runLink } from "./dom.js";
 import { holder, relative, standing, title } from "./format.js";
 
 // Deeper runs are still listed in order, but the pane has no room to indent them further.
 const MAX_INDENT = 6;
 
 /** @typedef {{run: Run, depth: number}} Row */
-
-/** @param {Run} run @param {string} search */
-function matches(run, search) {
-  const labels = Object.entries(run.scope).map(([key, value]) => `${key}:${value}`);
-  const words = [run.run_id, holder(run), title(run), run.workspace, standing(run).text, ...labels];
-  return words.some((word) => word.toLowerCase().includes(search));
-}
 
 /** Returns the rows of each root run and its descendants, newest root first. @param {Run[]} runs */
 function families(runs) {
@@ -32,6 +25,7 @@ function families(runs) {
 /** @param {Row} row @param {boolean} isAsking */
 function draw({ run, depth }, isAsking) {
   const { text, tone } = standing(run);
+  const labels = Object.entries(run.scope).map(([key, value]) => el("span", "pill", `${key}:${value}`));
   const link = runLink(
     run.run_id,
     depth ? "run child" : "run",
@@ -39,6 +33,8 @@ function draw({ run, depth }, isAsking) {
     el("span", "name", title(run)),
     isAsking ? el("span", "pill warn", "asks") : relative(run.started),
     el("span", "about", `${holder(run)} · ${text}`),
+    Object.assign(el("span", "about", run.workspace.split("/").slice(-2).join("/")), { title: run.workspace }),
+    labels.length > 0 && el("span", "labels", ...labels),
   );
   link.style.setProperty("--depth", String(Math.min(depth, MAX_INDENT)));
   return link;
@@ -46,8 +42,7 @@ function draw({ run, depth }, isAsking) {
 
 /** @param {Run[]} runs @param {string} selected @param {Set<string>} asking The ids of runs with a pending request. */
 export function showTree(runs, selected, asking) {
-  const search = part("search", HTMLInputElement).value.trim().toLowerCase();
-  const shown = families(runs).filter((rows) => rows.some(({ run }) => matches(run, search)));
+  const shown = families(runs);
   /** @param {string} heading @param {boolean} isLive @returns {(string | Row)[]} */
   const group = (heading, isLive) => {
     const rows = shown.filter((rows) => rows.some(({ run }) => run.state !== "ended") === isLive).flat();
@@ -60,5 +55,19 @@ export function showTree(runs, selected, asking) {
       typeof row === "string" ? row : [row.run.run_id, row.run.state, row.depth, asking.has(row.run.run_id)].join(),
     (row) => (typeof row === "string" ? el("h2", "label", row) : draw(row, asking.has(row.run.run_id))),
   );
-  for (const link of area("tree").querySelectorAll("a")) link.ariaCurrent = String(link.hash === `#${selected}`);
+  const links = [...area("tree").querySelectorAll("a")];
+  const current = links.find((link) => link.hash === `#${selected}`);
+  for (const link of links) {
+    link.ariaCurrent = String(link === current);
+    // The whole list is one stop for the Tab key, and the arrow keys move within it.
+    link.tabIndex = link === (current ?? links[0]) ? 0 : -1;
+  }
 }
+
+area("tree").addEventListener("keydown", (event) => {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (!step) return;
+  event.preventDefault();
+  const links = [...area("tree").querySelectorAll("a")];
+  links[links.findIndex((link) => link.matches(":focus")) + step]?.focus();
+});

@@ -71,6 +71,9 @@ interface LogEvent {
   target?: string;
   operation?: string;
   arguments?: string;
+  /** What a call is about, and how its command or request went wrong. */
+  subject?: string;
+  failure?: string;
   outcome?: string;
   error?: string;
   duration_nanos?: number;
@@ -153,4 +156,25 @@ interface Diff {
   more: number;
   calls_alike: number;
   notes: string[];
+}
+
+interface ChangedFile {
+  path: string;
+  change: string;
+  from: string | null;
+  directory: boolean;
+  calls: string[];
+}
+
+interface Changes {
+  run_id: string;
+  summary: string;
+  files: ChangedFile[];
+  more: number;
+  calls: Record<string, { verb: string; text: string }>;
+  hosts: { host: string; calls: string[] }[];
+  changed_by_others: string[];
+  elsewhere: string[];
+  not_kept: string[];
+  unlisted: string[];
 }
