@@ -5,15 +5,19 @@ features.
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import re
+import shutil
 import sqlite3
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from support.agsh import populate
+from support.changes import ENGINEER, Workspace
 from support.children import decide
 
 FORMATS = Path(os.environ["AGSH_REPO"]) / "tests/formats"
@@ -71,3 +75,27 @@ def test_the_log_keeps_its_events_and_its_chain_goes_on(restored, run_user):
     now = restored.events(user=run_user)
     assert as_then(now[: len(then)], then) == then and now[len(then)]["kind"] == "service_started"
     assert f"intact through event {len(now)}," in decide(restored, "audit", "verify", user=run_user)
+
+
+def test_a_store_of_changes_can_still_be_undone(installation, run_user, account):
+    """It has a run, an undo of one of its calls, and a run whose caller was killed."""
+    sample = json.loads((FORMATS / "changes-1.json").read_text())
+    assert (
+        installation.run(populate(installation.state.parent / "first", {}, run_user), ENGINEER, "true").returncode == 0
+    )
+    with tempfile.TemporaryDirectory(prefix="agsh-sample-", dir="/tmp") as top:
+        # The store has the workspace's path, which keeps its length here, and the hash of that path.
+        then, now = sample["workspace"].encode(), top.encode()
+        names = [hashlib.sha256(path).hexdigest()[:32] for path in (then, now)]
+        store = installation.state.parent / "changes" / str(account.pw_uid)
+        shutil.rmtree(store, ignore_errors=True)
+        for name, content in sample["store"].items():
+            path = store / name.replace(*names)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(bytes.fromhex(content).replace(then, now))
+        populate(store, {}, run_user)
+        here = Workspace(installation, populate(top, sample["after"], run_user), run_user)
+        for run_id, listed in sample["listed"].items():
+            assert as_then(json.loads(here.types("changes", "--json", run_id).stdout)["files"], listed) == listed
+            here.undo(run_id)
+        assert {name: here.read(name) for name in os.listdir(top)} == sample["before"]
