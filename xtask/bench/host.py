@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from pipes import Client
 
+import undo
 from figures import Figure, Sheet
 from installation import Installation, installed
 
@@ -132,7 +133,7 @@ def main() -> None:
     sheet = Sheet(Path(os.environ["AGSH_FIGURES"]))
     for name in sys.argv[1:]:
         with installed() as agsh:
-            {"proxy": proxy, "log": log, "churn": churn}[name](agsh, sheet)
+            {"proxy": proxy, "log": log, "churn": churn, "undo": undo.measure}[name](agsh, sheet)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ class Installation:
     def cli(self, *words: str, stdin: str = "") -> str:
         return self.output([os.environ["AGSH_BIN"], *words], stdin)
 
-    def mcp(self, role: str) -> "subprocess.Popen[str]":
-        command, pipe = self.command("mcp", "--role", role), subprocess.PIPE
+    def mcp(self, role: str, *flags: str) -> "subprocess.Popen[str]":
+        command, pipe = self.command("mcp", "--role", role, *flags), subprocess.PIPE
         return subprocess.Popen(command, env=self.env, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
 
     def enforcer(self) -> int:

@@ -57,6 +57,8 @@ enum Benchmark {
     Log,
     /// What 10,000 runs leave in the services
     Churn,
+    /// Recording for `agsh undo` in 100,000 files, against `git status`
+    Undo,
     /// Round trips and bytes to the model, with and without pipes
     Pipes,
 }
