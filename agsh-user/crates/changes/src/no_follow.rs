@@ -2,8 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use nix::dir::Dir;
 use nix::errno::Errno;
@@ -48,9 +48,4 @@ pub(crate) fn regular_file(path: &Path) -> nix::Result<(File, Status)> {
 /// Whether an error of these functions means that nothing is at the path. A path through a link leads nowhere.
 pub(crate) fn is_missing(errno: Errno) -> bool {
     matches!(errno, Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)
-}
-
-/// Returns a path that leads to exactly the open file, for the calls that take no descriptor.
-pub(crate) fn path_of(file: &impl AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

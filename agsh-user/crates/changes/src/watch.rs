@@ -10,10 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex};
 
 use agsh_base::sync::lock;
+use agsh_sys::path::proc_fd_path;
 use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
-
-use crate::no_follow;
 
 /// A new or removed name.
 const NAME_EVENTS: AddWatchFlags =
@@ -72,7 +71,7 @@ impl Watcher {
         if !self.is_complete() {
             return;
         }
-        let has_room = self.inotify.add_watch(&no_follow::path_of(&directory), EVENTS).is_ok_and(|watch| {
+        let has_room = self.inotify.add_watch(&proc_fd_path(&directory), EVENTS).is_ok_and(|watch| {
             let mut directories = lock(&self.directories);
             directories.insert(watch, path.into());
             directories.len() < FEW_WATCHES || directories.len() < *MAX_WATCHES

@@ -11,6 +11,7 @@ use agsh_base::text;
 use agsh_jobs::changes::UndoStep;
 use agsh_jobs::details::temporary_name;
 use agsh_sys::clock;
+use agsh_sys::path::proc_fd_path;
 use anyhow::{Context as _, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, OFlag, openat};
@@ -214,7 +215,7 @@ impl<'a> NewFile<'a> {
     fn place(&self, name: &Path) -> nix::Result<()> {
         match &self.temporary {
             Some(temporary) => nix::fcntl::renameat(self.directory, temporary.as_str(), self.directory, name),
-            None => linkat(AT_FDCWD, &no_follow::path_of(&self.file), self.directory, name, AtFlags::AT_SYMLINK_FOLLOW),
+            None => linkat(AT_FDCWD, &proc_fd_path(&self.file), self.directory, name, AtFlags::AT_SYMLINK_FOLLOW),
         }
     }
 }

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::{Path, PathBuf};
 
+use agsh_sys::path::proc_fd_path;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::stat::{SFlag, fstat};
@@ -63,7 +64,7 @@ impl Handle {
     }
 
     pub(super) fn set_mode(&self, mode: u32) -> std::io::Result<()> {
-        std::fs::set_permissions(no_follow::path_of(&self.file), std::fs::Permissions::from_mode(mode))
+        std::fs::set_permissions(proc_fd_path(&self.file), std::fs::Permissions::from_mode(mode))
     }
 }
 

@@ -9,6 +9,7 @@ use agsh_api::rules::OWN_SOCKET;
 use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_changes::evidence::{Connection, Evidence, FileEvent, LogReader, Member, Source};
+use agsh_credentials::REDACTED;
 use agsh_ipc::run::Tier;
 use anyhow::Context as _;
 use tonic::Streaming;
@@ -18,8 +19,6 @@ use crate::connection::{self, into_result};
 
 /// The kinds of event that are read for each run.
 const KINDS: [&str; 5] = ["kernel_allowed", "events_lost", "name_lookup", "http_request", "run_ended"];
-/// What the log has in place of text that it leaves out.
-const REDACTED: &str = "[redacted]";
 
 pub(crate) struct GrpcLog {
     pub home: Home,

@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt as _;
 
 use agsh_jobs::unfinished::sync;
 use agsh_sys::attributes;
+use agsh_sys::path::proc_fd_path;
 use nix::errno::Errno;
 use nix::fcntl::RenameFlags;
 use nix::unistd::{AccessFlags, access};
@@ -20,7 +21,7 @@ use crate::files::in_place;
 use crate::files::lock::{KEEPS_CHANGING, LeaseStatus, LockedFile, Retries, Version};
 use crate::files::open::{LOCK_TIMEOUT, open_regular};
 use crate::files::staged::{StagedFile, cannot_be_staged, copy_owner};
-use crate::files::target::{Target, WriteMethod, proc_fd_path, rename};
+use crate::files::target::{Target, WriteMethod, rename};
 use crate::limiter::JobLimiter;
 use crate::path_check::PinnedPath;
 

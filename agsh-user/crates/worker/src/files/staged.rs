@@ -5,12 +5,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _, PermissionsExt as _, fchown};
 use std::path::{Path, PathBuf};
 
+use agsh_sys::path::proc_fd_path;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, AtFlags, RenameFlags};
 use nix::unistd::linkat;
 
 use crate::files::lock::LockedFile;
-use crate::files::target::{Target, Temporary, proc_fd_path, rename};
+use crate::files::target::{Target, Temporary, rename};
 
 pub(crate) struct StagedFile<'a> {
     /// Declared first, so that the temporary name is removed before the lock is released.

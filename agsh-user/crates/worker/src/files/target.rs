@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd as _, AsRawFd as _};
+use std::os::fd::AsFd as _;
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use agsh_common::rights::Rights;
 use agsh_jobs::details::{is_temporary_name, temporary_name};
 use agsh_jobs::unfinished::{AnnouncedStep, Step, StepAnnouncer, sync};
 use agsh_policy::Evaluator;
+use agsh_sys::path::proc_fd_path;
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use nix::unistd::{UnlinkatFlags, unlinkat};
@@ -50,11 +51,6 @@ pub(crate) struct Target<'a> {
     pub steps: &'a StepAnnouncer,
     directory: File,
     may_list: bool,
-}
-
-/// Returns the `/proc/self/fd` path of an open file or directory.
-pub(crate) fn proc_fd_path(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 pub(crate) fn evaluator(worker: &Worker) -> io::Result<&Evaluator> {
