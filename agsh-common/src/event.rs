@@ -39,6 +39,12 @@ pub enum Action {
     SocketOption,
     /// A file got another name, through which it can be changed.
     LinkFrom,
+    /// Not an operation. The record has the [details](crate::exec) of the same process's next `Exec`, and the device of
+    /// its working directory.
+    ExecDetails,
+    /// A program that the host names was started outside a run. The record has the [details](crate::exec). Its `detail`
+    /// is the user's id, and its `origin` counts the events of this kind that were dropped before it.
+    ExecOutside,
 }
 
 /// Why the operation was allowed or denied.

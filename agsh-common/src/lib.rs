@@ -6,9 +6,11 @@
 #![expect(clippy::inline_always, reason = "the BPF verifier loses bounds across calls, and its stack is 512 bytes")]
 
 pub mod event;
+pub mod exec;
 pub mod layout;
 pub mod names;
 pub mod net;
+pub mod outside;
 pub mod rights;
 pub mod run;
 pub mod table;

@@ -54,6 +54,10 @@ impl Device {
     /// The file system is case-insensitive, so a rule could be bypassed by spelling a name differently.
     pub const FOLDS_NAMES: u16 = 1 << 1;
 
+    /// Flipping this bit of a device's number gives its slot in the automaton of what an observing run's manifest
+    /// declares. No driver has a major number this high.
+    pub const DECLARED: u32 = 1 << 31;
+
     /// The bits of `flags` from this one up hold [`Self::guard_start`].
     pub const GUARD_SHIFT: u16 = 2;
 
@@ -105,7 +109,8 @@ pub struct Table {
     pub net_len: u32,
     /// Non-zero if the run may resolve names, and so needs UDP.
     pub resolves: u32,
-    /// Non-zero if the run's first use of each right on each file is reported.
+    /// Non-zero if the run's first use of each right on each file is reported. Without [`Self::EVERY_READ`], that leaves
+    /// out most reads that the manifest grants, and [`Device::DECLARED`] is set.
     pub records: u32,
     /// The tables that apply as grants expire. Empty unless the run holds a grant that expires.
     pub fallbacks: [Fallback; MAX_FALLBACKS],
@@ -119,6 +124,11 @@ pub struct Table {
 }
 
 impl Table {
+    /// Bits of `records`.
+    pub const EVERY_READ: u32 = 1;
+    /// The table's rules are wider than the run's manifest, which is only observed.
+    pub const OBSERVES: u32 = 1 << 1;
+
     /// Returns the key of the fallback table that applies at `now_nanos`, or zero if this table applies.
     #[inline(always)]
     pub fn key_at(&self, now_nanos: u64) -> u64 {

@@ -37,8 +37,7 @@ extern "C" fn agsh_note_vetted_process(run: u64, task: u64, worker: u64) -> u64 
 /// Fills in the fields about the current task. The record's run and flags must be set.
 #[inline(always)]
 pub fn describe_current(record: &mut Record, worker: u32) {
-    // SAFETY: the helper has no preconditions. Unlike `Task::current`, it returns a scalar to the verifier.
-    let task = Task(unsafe { helper::bpf_get_current_task() });
+    let task = Task::current_address();
     let run = record.run;
     if task.thread() == worker
         && let Some(vetted) = VETTED_FOR.get_ptr(run)

@@ -274,6 +274,25 @@ impl Task {
         Self(unsafe { helper::bpf_get_current_task_btf() } as u64)
     }
 
+    /// Like [`Self::current`], but the result is a scalar to the verifier, which a loop's state can hold.
+    #[inline(always)]
+    pub fn current_address() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { helper::bpf_get_current_task() })
+    }
+
+    /// Returns the first thread of the task's process.
+    #[inline(always)]
+    pub fn leader(self) -> Self {
+        Self(peek(self.0 + layout!(task_leader)))
+    }
+
+    /// Returns when the task began, on `CLOCK_BOOTTIME`.
+    #[inline(always)]
+    pub fn started(self) -> u64 {
+        peek(self.0 + layout!(task_started))
+    }
+
     /// Returns whether a stacked file system, such as overlayfs, is accessing its layers with its mounter's
     /// credentials. The system call that caused this access has been checked already. A run cannot fake this state: it
     /// has no capability, no user namespace to gain one in, and no `io_uring` to borrow credentials with.

@@ -14,10 +14,12 @@
 
 mod actor;
 mod addresses;
+mod exec_details;
 mod hard_links;
 mod hooks;
 mod kernel;
 mod names;
+mod outside;
 mod report;
 mod sandbox;
 mod shallow;

@@ -18,7 +18,7 @@ use crate::kernel::{Dentry, Loop, layout, opaque, peek, unknown_zero};
 use crate::sandbox::{self, Sandbox, Verdict};
 
 #[btf_map]
-static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
+pub static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
 
 /// The file accesses that were already reported for runs started with `--record`. This only removes duplicates: an
 /// access whose entry was evicted is reported again.
@@ -141,13 +141,15 @@ fn send(report: &Report) {
     }
     // Most paths are short, so a small entry is tried first. Entries have fixed sizes because Linux 6.1 cannot fill a
     // record of variable size in a loop.
-    if !(admits(state, report.class()) && (write::<256, 128>(report, state) || write::<4096, 256>(report, state))) {
+    if !(admits(&mut state.share, report.class())
+        && (write::<256, 128>(report, state) || write::<4096, 256>(report, state)))
+    {
         count(if denied { &mut state.lost_denied } else { &mut state.lost_allowed });
     }
 }
 
 #[inline(always)]
-fn admits(state: &mut RunState, class: Class) -> bool {
+pub fn admits(share: &mut Share, class: Class) -> bool {
     let ring = (&raw const EVENTS).cast_mut().cast::<c_void>();
     // SAFETY: `ring` is a ring buffer map, and the helpers only read.
     let (now, consumer, producer) = unsafe {
@@ -157,7 +159,7 @@ fn admits(state: &mut RunState, class: Class) -> bool {
             helper::bpf_ringbuf_query(ring, BPF_RB_PROD_POS.into()),
         )
     };
-    state.share.admits(class, now, RingPositions { consumer, producer })
+    share.admits(class, now, RingPositions { consumer, producer })
 }
 
 /// A ring buffer entry with room for a path of `PATH` bytes. The verifier cannot relate an offset to a length, so
@@ -222,11 +224,11 @@ fn fill(record: &mut Record, report: &Report, worker: u32) {
 
 /// Copies a path's components into an entry in reverse order, from the leaf to the root.
 #[repr(C)]
-struct CopyPath<const PATH: usize, const COMPONENT: usize> {
-    into: *mut u8,
-    dentry: u64,
-    len: u64,
-    whole: u64,
+pub struct CopyPath<const PATH: usize, const COMPONENT: usize> {
+    pub into: *mut u8,
+    pub dentry: u64,
+    pub len: u64,
+    pub whole: u64,
 }
 
 impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONENT> {

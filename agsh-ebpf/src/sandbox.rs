@@ -59,6 +59,11 @@ impl Sandbox {
         core::mem::replace(&mut state.reported[slot], key) != key
     }
 
+    #[inline(always)]
+    pub fn observes(self) -> bool {
+        self.table.records & Table::OBSERVES != 0
+    }
+
     /// Returns the worker's process id in the host's PID namespace.
     #[inline(always)]
     pub fn worker(self) -> u32 {
@@ -77,10 +82,16 @@ pub fn state(run: u64) -> Option<&'static mut RunState> {
 /// agsh's parent cgroup is always allowed.
 #[inline(always)]
 pub fn confined(check: impl FnOnce(Sandbox) -> Verdict) -> i32 {
+    confined_or(|| 0, check)
+}
+
+/// Like [`confined`], but returns the result of `outside` for a task outside agsh's parent cgroup.
+#[inline(always)]
+pub fn confined_or(outside: impl FnOnce() -> i32, check: impl FnOnce(Sandbox) -> Verdict) -> i32 {
     // The test is on an ancestor cgroup and not on the task's own, so it also covers cgroups nested in a run's.
     // SAFETY: the helper has no preconditions.
     if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
-        return 0;
+        return outside();
     }
     // SAFETY: the helper has no preconditions.
     let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
@@ -113,7 +124,7 @@ extern "C" fn agsh_key_now(run: u64) -> u64 {
 }
 
 #[inline(always)]
-fn errno(verdict: Verdict) -> i32 {
+pub fn errno(verdict: Verdict) -> i32 {
     // The verifier of Linux 6.12 requires proof that the result is between -4095 and 0. It tracks bounds through a
     // subtraction, but not through a negation.
     opaque(0).wrapping_sub(opaque(verdict.0) & 0xff) as i32

@@ -30,7 +30,6 @@ pub struct Found(u64);
 impl Found {
     const PRIVATE: u64 = 1 << 32;
     const GUARDS_BENEATH: u32 = 40;
-    const NOTHING: Self = Self(u64::MAX);
 
     #[inline(always)]
     fn new(rights: Rights, cause: Cause, beneath: u16) -> Self {
@@ -61,22 +60,16 @@ impl Found {
     }
 }
 
-/// Like [`find`], but tries the fast path first. That costs verifier time, so only the most frequent hook uses it. If
-/// `only_reads` is set, the result is valid only for deciding a read, since the fast path skips the guards' automaton.
-#[inline(always)]
-pub fn find_quickly(table: &Table, leaf: Dentry, only_reads: bool) -> Found {
-    let found = if only_reads { search_shallow(table, leaf) } else { Found::NOTHING };
-    if found.0 == Found::NOTHING.0 { find(table, leaf) } else { found }
-}
-
+/// The fast path for a read. Returns false if the manifest does not allow it, or if only [`find`] can tell. It costs
+/// verifier time, so only the most frequent hook uses it.
 #[inline(never)]
-fn search_shallow(table: &Table, leaf: Dentry) -> Found {
+pub fn is_readable(table: &Table, leaf: Dentry) -> bool {
     let file_system = leaf.super_block();
-    let (device, root) = (table.device(file_system.device()), file_system.root());
+    let (device, root) = (table.device(file_system.device() ^ table.records & Device::DECLARED), file_system.root());
     let is_plain = |device: &Device| device.flags & Device::FOLDS_NAMES == 0 && file_system.encoding() == 0;
-    let Some(device) = device.filter(|device| leaf != root && is_plain(device)) else { return Found::NOTHING };
-    let Some(state) = shallow::state(table, root, device.start, leaf) else { return Found::NOTHING };
-    Found(Found::new(table.state(state).rights, Cause::Rules, 0).0 | u64::from(device.flags & Device::PRIVATE) << 32)
+    let Some(device) = device.filter(|device| leaf != root && is_plain(device)) else { return false };
+    shallow::state(table, root, device.start, leaf)
+        .is_some_and(|state| table.state(state).rights.contains(Rights::READ))
 }
 
 #[inline(never)]

@@ -29,3 +29,18 @@ def test_a_person_sees_denials_and_changes_and_kills_the_run(browser, tree):
             expect(page.locator("#run-title .status")).to_have_text("killed")
     finally:
         agsh.stop()
+
+
+def test_a_run_that_observes_is_marked_and_shows_what_it_would_be_denied(browser, tree):
+    agsh, beyond = separate_installation(), tree({"a": ""}) / "a"
+    try:
+        with start(agsh, tree(), "", "--observe") as client, browser.new_page() as page:
+            page.set_default_timeout(600_000)
+            page.goto(decide(agsh, "board", "--user", "alice").strip())
+            open_run(page, client.run_id)
+            expect(page.locator("#run-facts")).to_contain_text("only observed")
+            client.result("read_file", path=str(beyond))
+            expect(page.locator("#events .denial .pill")).to_have_text("would deny read")
+            expect(page.locator("#events .denial .text")).to_have_text(str(beyond))
+    finally:
+        agsh.stop()

@@ -80,7 +80,7 @@ def test_an_unknown_run_is_an_error(agsh, first):
 def test_replay_says_what_another_manifest_would_break_and_does_nothing(agsh, first):
     run_id, workspace = first
     (workspace / "out").unlink()
-    head = agsh.status()["head_seq"]
+    head = agsh.settle()
     status, own = report(agsh, "replay", run_id)
     assert (status, own["broken"], own["opened"]) == (0, [], []) and own["checked"] > 10
 

@@ -31,7 +31,18 @@ def exporter(agsh):
 
 
 def drain(agsh):
+    agsh.settle()
     eventually(lambda: exporter(agsh)["pending"] == 0, "all is exported")
+
+
+def refused_batch(agsh, collector, answer):
+    """Logs an event that the collector answers so. Returns the batch that it was in, and the next one."""
+    before = len(collector.tries)
+    collector.script.append(answer)
+    agsh.cli("identity", "token")
+    eventually(lambda: len(collector.tries) > before + 1, "the exporter has gone on")
+    drain(agsh)
+    return collector.tries[before : before + 2]
 
 
 def links(agsh):
@@ -46,24 +57,23 @@ def test_a_collector_gets_every_event_in_ocsf_with_the_chains_head(agsh, collect
     last = collector.taken[-1]
     ocsf.validate(last)
     assert (collector.headers["x-key"], collector.resource["host.id"]) == ("hunter2", last["device"]["uid"])
-    assert (collector.record.event_name, collector.record.time_unix_nano // 10**6) == ("agsh.run_ended", last["time"])
+    assert (collector.record.event_name, collector.record.time_unix_nano // 10**6) == ("agsh.head_signed", last["time"])
     seq, digest = last["metadata"]["sequence"], last["metadata"]["uid"]
     heads = [f"{seq}:{digest}", f"{seq - 1}:{digest}", f"{seq + 1}:{digest}", f"{seq}:12"]
     assert [agsh.cli("audit", "verify", "--head", head).returncode for head in heads] == [0, 1, 1, 2]
-    # A restart sends only what is new.
     agsh.stop()
+    assert collector.taken[-1]["unmapped"]["kind"] == "service_stopped"
+    # A restart sends only what is new.
     drain(agsh)
-    assert [event["metadata"]["sequence"] for event in collector.taken] == list(range(1, seq + 2))
+    assert [event["metadata"]["sequence"] for event in collector.taken] == list(range(1, agsh.settle() + 1))
 
 
 def test_what_otlp_calls_retryable_is_sent_again(agsh, collector):
     codes = [CODE.UNAVAILABLE, CODE.DEADLINE_EXCEEDED, CODE.CANCELLED, CODE.ABORTED, CODE.OUT_OF_RANGE, CODE.DATA_LOSS]
     drain(agsh)
-    for seq, answer in enumerate([*((code, []) for code in codes), (CODE.RESOURCE_EXHAUSTED, retry_info())], 2):
-        collector.script.append(answer)
-        agsh.cli("identity", "token")
-        drain(agsh)
-        assert collector.tries[-2:] == [[seq], [seq]], answer
+    for answer in [*((code, []) for code in codes), (CODE.RESOURCE_EXHAUSTED, retry_info())]:
+        refused, following = refused_batch(agsh, collector, answer)
+        assert following[: len(refused)] == refused, answer
     assert collector.links() == links(agsh)
     assert (exporter(agsh)["failures"], exporter(agsh)["error"]) == (7, "")
 
@@ -71,17 +81,15 @@ def test_what_otlp_calls_retryable_is_sent_again(agsh, collector):
 def test_what_the_collector_rejects_is_not_sent_again_and_is_logged(agsh, collector):
     drain(agsh)
     for answer in [(CODE.INVALID_ARGUMENT, []), (CODE.RESOURCE_EXHAUSTED, []), 1]:
-        collector.script.append(answer)
-        agsh.cli("identity", "token")
-        drain(agsh)
-        (seq,), told = collector.tries[-2], collector.taken[-1]["unmapped"]
-        assert (told["kind"], told["first_seq"], told["last_seq"], told["events"]) == ("export_rejected", seq, seq, 1)
+        (seq,), following = refused_batch(agsh, collector, answer)
+        told = [event["unmapped"] for event in collector.taken if event["unmapped"]["kind"] == "export_rejected"][-1]
+        assert (told["first_seq"], told["last_seq"], told["events"], following[0]) == (seq, seq, 1, seq + 1)
         assert "as scripted" in told["error"]
     # The rejection of that news is not news again.
     collector.script += [(CODE.INVALID_ARGUMENT, [])] * 9
     agsh.cli("identity", "token")
-    drain(agsh)
-    assert (len(collector.script), exporter(agsh)["rejected"]) == (7, 5)
+    eventually(lambda: exporter(agsh)["rejected"] == 5 and not exporter(agsh)["pending"], "both are rejected")
+    assert len(collector.script) == 7
 
 
 def test_a_refused_password_costs_no_event(agsh, collector):
@@ -161,7 +169,7 @@ def test_files_rotate_and_show_a_log_that_was_rewritten(agsh, tree, new_director
 
     assert (verify().returncode, f"export through event {len(exported)}." in verify().stdout) == (0, True)
     changed = rewrite(agsh, b"step 07", b"step 70")
-    assert agsh.cli("audit", "verify").returncode == 0
+    assert "does not have the hash that was signed" in agsh.cli("audit", "verify").stdout
     # By now the export has followed the new chain too.
     drain(agsh)
     assert (verify().returncode, f"event {changed} is the first" in verify().stdout) == (1, True)

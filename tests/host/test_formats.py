@@ -74,7 +74,7 @@ def test_the_log_keeps_its_events_and_its_chain_goes_on(restored, run_user):
     decide(restored, "chat", "show", user=run_user)
     now = restored.events(user=run_user)
     assert as_then(now[: len(then)], then) == then and now[len(then)]["kind"] == "service_started"
-    assert f"intact through event {len(now)}," in decide(restored, "audit", "verify", user=run_user)
+    assert f"signed through event {len(now)}," in decide(restored, "audit", "verify", user=run_user)
 
 
 def test_a_store_of_changes_can_still_be_undone(installation, run_user, account):
@@ -99,3 +99,16 @@ def test_a_store_of_changes_can_still_be_undone(installation, run_user, account)
             assert as_then(json.loads(here.types("changes", "--json", run_id).stdout)["files"], listed) == listed
             here.undo(run_id)
         assert {name: here.read(name) for name in os.listdir(top)} == sample["before"]
+
+
+def test_a_signed_log_goes_on_under_its_key(install, run_user):
+    sample, agsh = json.loads((FORMATS / "signed-1.json").read_text()), install(unprivileged=True)
+    agsh.state.mkdir(mode=0o700)
+    with contextlib.closing(sqlite3.connect(agsh.state / "log.sqlite")) as db:
+        db.executescript(sample["log"])
+    home = populate(agsh.state.parent, {**sample["files"], "copy.pub": sample["files"]["keys/log.pub"]}, run_user)
+    for path in (agsh.state / "log.sqlite", home / "keys/log.key"):
+        path.chmod(0o600)
+    report = json.loads(decide(agsh, "audit", "verify", "--json", "--key", home / "copy.pub", user=run_user))
+    assert report["signed_since"] == sample["signed_since"] and report["signed_through_seq"] > sample["head_seq"]
+    agsh.stop()

@@ -75,9 +75,9 @@ def test_genesis_runs_once_even_after_a_restart(agsh):
     ],
 )
 def test_a_bad_request_names_its_fault_and_changes_nothing(agsh, args, status, cause):
-    before = agsh.events()
+    before = agsh.settle()
     done = identity(agsh, *args)
-    assert (done.returncode, done.stdout, agsh.events()) == (status, "", before)
+    assert (done.returncode, done.stdout, agsh.events(start=before + 1)) == (status, "", [])
     assert cause in done.stderr
 
 

@@ -92,9 +92,10 @@ def test_every_kind_of_event_is_valid_whatever_its_fields_hold(install, schema):
         fields = {"operation": operation, "action": action, "target": target}
         events += [messages.Event(kernel_allowed=fields), messages.Event(kernel_denied={"denial": fields})]
     agsh = install()
-    start = agsh.status()["head_seq"] + 1
+    agsh.status()
     agsh.stop()
     with contextlib.closing(sqlite3.connect(agsh.state / "log.sqlite")) as log, log:
+        [(start,)] = log.execute("SELECT seq + 1 FROM head")
         for seq, event in enumerate(events, start):
             event.seq = seq
             row = (seq, event.WhichOneof("kind"), event.SerializeToString())

@@ -75,7 +75,8 @@ def test_activated_services_exit_when_idle_and_the_next_take_whoever_came(manage
         assert stays(services), "events wait to be exported"
         collector.answering.set()
         assert services.wait(PATIENCE) == 0
-        assert collector.taken[-1]["metadata"]["event_code"] == "run_ended"
+        last = [it["metadata"]["event_code"] for it in collector.taken[-3:]]
+        assert last == ["run_ended", "head_signed", "service_stopped"]
     reader = managed.start("audit", "tail")
     managed.activate()
     assert reader.communicate(timeout=PATIENCE)[0].count("service_started") == 2

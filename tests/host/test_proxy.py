@@ -174,7 +174,7 @@ def test_an_event_arrives_before_its_stream_ends(web):
         assert run.stdout.readline() == f"data: first Bearer {'*' * len(TOKEN)}\n"
         web.server.go_on.set()
         assert run.stdout.read() == "\ndata: second\n\n"
-    assert [event["kind"] for event in web.agsh.events()[-2:]] == ["http_response", "run_ended"]
+    assert [event["kind"] for event in web.agsh.events(web.agsh.last_run())[-2:]] == ["http_response", "run_ended"]
 
 
 def test_another_process_cannot_use_the_runs_proxy(web, sent):

@@ -64,7 +64,7 @@ def test_only_a_stop_without_warning_is_logged_as_one(agsh, tree):
     assert not agsh.events(kind="unclean_stop")
     expected = []
     for service in ["broker", "enforcer"]:
-        expected.append((agsh.status()["head_seq"], False))
+        expected.append((agsh.settle(), False))
         pid = agsh.services()[service]
         os.kill(pid, signal.SIGKILL)
         eventually(lambda pid=pid: not is_alive(pid), "it is gone")
@@ -87,10 +87,10 @@ def test_what_a_reboot_cut_short_is_closed(agsh, tree):
     shutil.rmtree(agsh.runtime)
     sql(agsh, "UPDATE marks SET value = value + 1 WHERE name = 'running'")
 
-    events = agsh.events()
+    events = [event for event in agsh.events() if event["kind"] != "head_signed"]
     assert not left_open(events) and is_intact(agsh)
     assert [event["rebooted"] for event in events if event["kind"] == "unclean_stop"] == [True]
     assert (events[-1]["kind"], events[-1]["reason"], events[-1]["uid"]) == ("run_ended", "unknown", run["uid"])
     assert [history(agsh, request)[-1] for request in (granted, pending)] == ["expired", "abandoned"]
     agsh.stop()
-    assert [event["kind"] for event in agsh.events()[len(events) :]] == ["service_started"]
+    assert not any(event["run_id"] for event in agsh.events(start=events[-1]["seq"] + 1))

@@ -121,7 +121,7 @@ def test_the_end_of_a_token_ends_its_logins_and_open_streams(agsh, daemon, schem
 
 
 def test_the_stream_resumes_after_the_last_event_seen(agsh, daemon, token):
-    last = agsh.events()[-1]["seq"]
+    last = agsh.settle()
     missed = issue(agsh)
     with begin(daemon.http, "GET", "/api/v1/stream", {**bearer(token), "Last-Event-ID": str(last)}) as stream:
         events = server_events(stream)

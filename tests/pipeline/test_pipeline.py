@@ -2,8 +2,6 @@
 
 import json
 import os
-import signal
-import socket
 import subprocess
 import time
 
@@ -13,6 +11,7 @@ from support import ocsf
 from support.agsh import PATIENCE, eventually
 from support.human_door import Daemon, issue
 from support.session import Session, kill_broker
+from support.tenzir import Tenzir
 from support.web import certify
 
 EVENTS = 100_000
@@ -21,36 +20,6 @@ FAN_OUT = [
     "[range(1000) | {text: tostring}]",
     {"tool": "for_each", "subtool": "report", "bind": "text"},
 ]
-
-
-class Tenzir:
-    """Its engine alone, which starts no node and has no token for its makers' platform."""
-
-    def __init__(self, directory):
-        self.directory, self.outputs = directory, []
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
-
-    def command(self, pipeline, **options):
-        env = {"HOME": str(self.directory), "TMPDIR": str(self.directory), "PATH": "/usr/bin"}
-        return subprocess.Popen([os.environ["AGSH_TENZIR"], pipeline], cwd=self.directory, env=env, **options)
-
-    def start(self):
-        self.outputs.append(self.directory / f"{len(self.outputs)}.jsonl")
-        source = f'accept_otlp "{self.address}", transport="grpc", schema="record"'
-        with self.outputs[-1].open("w") as output:
-            sink = "to_stdout { write_ndjson strip_null_fields=true }"
-            pipeline = f"{source}\nthis = body.string_value.parse_json(raw=true)\n{sink}"
-            self.process = self.command(pipeline, stdin=subprocess.DEVNULL, stdout=output)
-
-    def stop(self):
-        self.process.send_signal(signal.SIGTERM)
-        self.process.wait(PATIENCE)
-
-    def events(self):
-        for path in self.outputs:
-            with path.open() as lines:
-                yield from map(json.loads, lines)
 
 
 def test_tenzir_gets_every_event_though_it_is_stopped_and_the_broker_is_killed(install, tree, tmp_path):
@@ -88,6 +57,7 @@ def test_tenzir_gets_every_event_though_it_is_stopped_and_the_broker_is_killed(i
             work_until(0.8)
             kill_amid_calls()
             work_until(1)
+        agsh.settle()
         eventually(lambda: exporter()["pending"] == 0, "all is exported")
         took = time.monotonic() - began
     finally:

@@ -113,6 +113,11 @@ class Agsh:
         events = self.json_lines("audit", "tail", "--format", "json", "--from", start, *of_run, **options)
         return [event for event in events if kind in (None, event["kind"])]
 
+    def settle(self):
+        """Has the log signed now, so that no signature is added later. Returns the number of its last event."""
+        self.cli("audit", "verify")
+        return self.status()["head_seq"]
+
     def denials(self, run_id):
         """The kernel's denials that a user would be shown."""
         return [event["denial"] for event in self.events(run_id, "kernel_denied") if not event["quiet"]]

@@ -69,6 +69,7 @@ RPCS = {
         "events:read", READERS, lambda w: {**the_run(w), "kinds": ["run_started"]}, names_the_run
     ),
     "agsh.v1.Audit/Verify": Row("events:read", EVERYONE),
+    "agsh.v1.Audit/Attest": Row("events:read", READERS, the_run, let_through="has not ended yet"),
     "agsh.v1.Audit/Status": Row("events:read", EVERYONE),
     "agsh.v1.Runs/List": Row("runs:read", OWNERS, shows=names_the_run),
     "agsh.v1.Runs/Pause": Row("runs:control", OWNERS, the_run),

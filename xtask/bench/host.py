@@ -1,6 +1,7 @@
 """The figures that need more than one processor, or more work than a guest can do. Keep the machine otherwise idle."""
 
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
 from pathlib import Path
 from pipes import Client
 
@@ -110,6 +112,25 @@ def log(agsh: Installation, sheet: Sheet) -> None:
     ]
     for (what, unit, bound), ours, theirs in zip(works, large, small, strict=True):
         sheet.add(Figure(f"{what}, with a million events", ours, "with 100,000", theirs, unit, bound))
+    searches(agsh, sheet)
+
+
+def searches(agsh: Installation, sheet: Sheet) -> None:
+    """Each filter picks a few events out of the whole log."""
+    with agsh.mcp("engineer", "--scope", "team:red") as server:
+        Client(server).call("file_info", path="/usr/bin/env")
+    first_end = agsh.cli("audit", "tail", "--json", "--kind", "run_ended").splitlines()[0]
+    moment = datetime.fromisoformat(json.loads(first_end)["time"])
+    filters = {
+        "time": ["--since", moment.isoformat(), "--until", (moment + timedelta(milliseconds=100)).isoformat()],
+        "kind": ["--kind", "run_started"],
+        "user": ["--user", "0"],
+        "label": ["--label", "team:red"],
+        "target": ["--target", "/usr/bin/env"],
+    }
+    for name, flags in filters.items():
+        took = milliseconds(11, functools.partial(agsh.cli, "audit", "tail", *flags))
+        sheet.add(Figure(f"`audit tail` by {name}, in a million events", took, "the budget", 1000, "ms", 1))
 
 
 def churn(agsh: Installation, sheet: Sheet) -> None:

@@ -39,7 +39,7 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("zsh", "usr/share/zsh/vendor-completions/_agsh"),
 ];
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct Args {
     /// Use the build that the tests use, which is quicker to make and slower to run
     #[arg(long)]
@@ -77,7 +77,7 @@ pub fn build(tools: &Tools, args: &Args) -> Result<PathBuf> {
     for (source, name) in FILES {
         fs::copy(checkout.root.join(source), place(name)?).with_context(|| format!("cannot copy {source}"))?;
     }
-    checkout.command("cp").args(["-R", "docs", "policies"]).arg(root.join("usr/share/doc/agsh")).run()?;
+    checkout.command("cp").args(["-R", "detections", "docs", "policies"]).arg(root.join("usr/share/doc/agsh")).run()?;
     for (shell, name) in COMPLETIONS {
         fs::write(place(name)?, command(&agsh).args(["completions", shell]).read()? + "\n")?;
     }

@@ -18,7 +18,7 @@ use crate::{package, release, test};
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_mins(40);
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 #[group(skip)]
 pub struct Args {
     name: Suite,
@@ -44,7 +44,7 @@ enum Suite {
     Projects,
     /// The tests of files and processes from Python's own library, with and without a sandbox, in a guest
     Cpython,
-    /// Tenzir receives 100,000 events through faults, and grpcurl reads them. It uses the Landlock tier on this machine
+    /// Tenzir receives 100,000 events through faults, and grpcurl reads them. The Sigma rules and the dashboard are tried
     Pipeline,
     /// Seeded kills, full disks, power cuts, damage, floods, clock steps and racing writers, here and in a guest
     Faults,
@@ -121,9 +121,16 @@ fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
         &fs::read_to_string(checkout.root.join("tests/pipeline/requirements.txt"))?,
     )?;
     checkout.build()?;
+    let unfiltered = Args { pytest: Vec::new(), ..args.clone() };
+    let caused = in_guest(tools, &unfiltered, "", "true", "tests/pipeline_guest")?;
+    ensure!(caused == ExitCode::SUCCESS, "the guest has left no log for the Sigma rules");
+    let series = Kernel::fetch(&tools.cache, args.kernel.unwrap_or(Series::DEFAULT))?.series;
+    let incidents = checkout.target.join(format!("guest/{series}/incidents.sqlite"));
     let mut pytest = checkout.command(venv.join("bin/python"));
     pytest.args(["-m", "pytest", "-s", "tests/pipeline"]).args(&args.pytest).envs(tools.host_environment()?);
-    pytest.env("AGSH_TENZIR", venv.join("bin/tenzir")).env("AGSH_GRPCURL", grpcurl(tools)?).run()?;
+    pytest.env("AGSH_TENZIR", venv.join("bin/tenzir")).env("AGSH_INCIDENTS", incidents);
+    pytest.env("AGSH_GRPCURL", find_or_fetch(tools, "grpcurl")?);
+    pytest.env("AGSH_PROMETHEUS", find_or_fetch(tools, "prometheus")?).run()?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -136,13 +143,13 @@ fn faults(tools: &Tools, args: &Args) -> Result<ExitCode> {
     on_the_host.map(|()| in_the_guest)
 }
 
-/// Debian 12 does not have it.
-fn grpcurl(tools: &Tools) -> Result<PathBuf> {
-    if let Some(found) = find("grpcurl", env::var_os("PATH").unwrap_or_default()) {
+/// Returns the program `name` from the `PATH`, or else from conda-forge.
+fn find_or_fetch(tools: &Tools, name: &str) -> Result<PathBuf> {
+    if let Some(found) = find(name, env::var_os("PATH").unwrap_or_default()) {
         return Ok(found);
     }
-    ensure!(is_on_path("micromamba"), "put grpcurl on the PATH, or micromamba, which takes it from conda-forge");
-    Ok(tools.cache.conda("grpcurl", "grpcurl")?.join("bin/grpcurl"))
+    ensure!(is_on_path("micromamba"), "put {name} on the PATH, or micromamba, which takes it from conda-forge");
+    Ok(tools.cache.conda(name, name)?.join("bin").join(name))
 }
 
 /// Cargo clones the repository, and reads none of the checkout's files or settings. Returns the directory of the

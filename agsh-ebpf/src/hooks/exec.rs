@@ -2,12 +2,14 @@
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
+use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Log, require};
-use crate::kernel::{File, Task, argument, argument_is_null, layout, load};
-use crate::sandbox::{Sandbox, Verdict, confined};
+use crate::kernel::{File, Task, argument, argument_is_null, layout, load, peek};
+use crate::sandbox::{Sandbox, Verdict, confined, confined_or, errno};
+use crate::{exec_details, outside};
 
 /// `VM_EXEC` has the same value, so this constant also applies to the flags of a memory area.
 const PROT_EXEC: u64 = 4;
@@ -15,7 +17,10 @@ const PROT_EXEC: u64 = 4;
 /// The kernel calls this hook for a script and again for its interpreter, but not for the dynamic loader.
 #[lsm(hook = "bprm_check_security")]
 pub fn bprm_check_security(context: LsmContext) -> i32 {
-    confined(|sandbox| {
+    // Read like this, the argument is a scalar, which a global function can take.
+    let outside = || errno(outside::check(peek(context.as_ptr() as u64)));
+    confined_or(outside, |sandbox| {
+        exec_details::send(sandbox);
         let file: File = load(argument(&context, 0) + layout!(binprm_file));
         require(sandbox, Action::Exec, file.dentry(), Rights::EXEC, Log::Always)
     })

@@ -2,6 +2,7 @@
 
 use agsh_common::event::Action;
 use agsh_common::rights::Rights;
+use agsh_common::table::Table;
 use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
@@ -9,7 +10,7 @@ use aya_ebpf::programs::LsmContext;
 use super::path::{Change, Log, check_found, check_path, refuse_in_place, require, set_attributes};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::sandbox::{Verdict, confined};
-use crate::walk;
+use crate::{exec_details, walk};
 
 const FMODE_READ: u32 = 1;
 const FMODE_WRITE: u32 = 2;
@@ -32,9 +33,13 @@ pub fn file_open(context: LsmContext) -> i32 {
         // Most opens are read-only and allowed, and need no report.
         let only_reads =
             file.mode() & (FMODE_READ | FMODE_WRITE) == FMODE_READ && file.flags() & (O_TRUNC | FMODE_EXEC) == 0;
-        let found = walk::find_quickly(sandbox.table, dentry, only_reads);
-        if only_reads && found.rights().contains(Rights::READ) && sandbox.table.records == 0 {
+        if only_reads && sandbox.table.records & Table::EVERY_READ == 0 && walk::is_readable(sandbox.table, dentry) {
             return Verdict::ALLOW;
+        }
+        let found = walk::find(sandbox.table, dentry);
+        // An exec that is denied here never reaches `bprm_check_security`.
+        if file.flags() & FMODE_EXEC != 0 && !found.rights().contains(Rights::MAP) {
+            exec_details::send(sandbox);
         }
         let alters =
             (file.mode() & FMODE_WRITE != 0 || file.flags() & O_TRUNC != 0) && file.mode() & FMODE_CREATED == 0;

@@ -181,16 +181,19 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
         // No event is needed, because the broker logs the requests that reach the gateway.
         return Verdict::ALLOW;
     }
-    let (cause, verdict) = match addresses::ruling(sandbox.table, &request) {
+    let ruling = addresses::ruling(sandbox.table, &request);
+    // The rules of a run that observes grant more than its manifest, so the event must say if it would not need them.
+    let may_be_unlisted = ruling == Ruling::UNLISTED || (ruling == Ruling::GRANTED && sandbox.observes());
+    let (cause, verdict) = match ruling {
         _ if owner != 0 => (Cause::Gateway, Verdict::EACCES),
         _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
-        Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
-        Ruling::UNLISTED if names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => {
+        _ if may_be_unlisted && names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => {
             (Cause::Name, Verdict::ALLOW)
         }
-        Ruling::UNLISTED if addresses::as_own(sandbox.run, &request) == Ruling::GRANTED => {
+        _ if may_be_unlisted && addresses::as_own(sandbox.run, &request) == Ruling::GRANTED => {
             (Cause::OwnSocket, Verdict::ALLOW)
         }
+        Ruling::GRANTED => (Cause::Rules, Verdict::ALLOW),
         _ => (Cause::Rules, Verdict::EACCES),
     };
     if verdict == Verdict::ALLOW
@@ -214,15 +217,12 @@ fn may_use_gateway(sandbox: Sandbox, action: Action, sock: Sock) -> bool {
 #[inline(always)]
 fn take_port(sandbox: Sandbox, action: Action, sock: Sock, request: &NetRequest) -> Verdict {
     let udp = request.flags & flag::UDP != 0;
+    // UDP clients often bind to port 0 first, which has the same effect as their first send would have.
+    let is_a_client = udp && request.port == 0 && request.address.is_any();
     let verdict = match addresses::ruling(sandbox.table, request) {
+        Ruling::GRANTED if is_a_client && sandbox.observes() => return Verdict::ALLOW,
         Ruling::GRANTED => Verdict::ALLOW,
-        // UDP clients often bind to port 0 first, which has the same effect as their first send would have.
-        Ruling::UNLISTED
-            if udp
-                && request.port == 0
-                && request.address.is_any()
-                && addresses::any_udp(sandbox.table) == Ruling::GRANTED =>
-        {
+        Ruling::UNLISTED if is_a_client && addresses::any_udp(sandbox.table) == Ruling::GRANTED => {
             return Verdict::ALLOW;
         }
         _ => Verdict::EACCES,

@@ -23,7 +23,7 @@ const ZONES: [(Zone, &str); 5] = [
     (Zone::Shared, "api base common compare credentials git ipc jobs landlock manifest policy settings sys"),
     (Zone::Root, "bpf enforcer sandbox"),
     (Zone::Run, "worker"),
-    (Zone::Broker, "audit broker egress redact server verbs"),
+    (Zone::Broker, "audit broker egress redact server stores triggers verbs"),
     (Zone::Caller, "agents changes client launch mcp project"),
 ];
 /// The crate that each of [`BINARIES`] calls.

@@ -34,7 +34,7 @@ pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 const MAX_ARGUMENT_VALUES: usize = 1 << 16;
 
 /// The most values in a whole request: the arguments and the fields around them.
-pub const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 10;
+pub const MAX_REQUEST_VALUES: usize = MAX_ARGUMENT_VALUES + 12;
 
 /// The broker's first message on a connection: `Ok`, or why the caller is refused.
 pub type Greeting = Result<(), String>;
@@ -58,6 +58,9 @@ pub enum Request {
         progress: bool,
         #[serde(default)]
         result_limit: ResultLimit,
+        /// The name and the version that the MCP client gives itself.
+        #[serde(default)]
+        client: String,
     },
 }
 

@@ -6,6 +6,7 @@ pub mod async_wire;
 pub mod chat_step;
 pub mod constants;
 pub mod device;
+mod facts;
 pub mod http;
 pub mod json_shape;
 pub mod model_allowlist;

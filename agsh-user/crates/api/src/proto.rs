@@ -53,6 +53,11 @@ kinds! {
     TriggerFired => "trigger_fired",
     ChatChanged => "chat_changed",
     HooksUnreliable => "hooks_unreliable",
+    ServiceStopped => "service_stopped",
+    PolicyChanged => "policy_changed",
+    RunRefused => "run_refused",
+    FloorTightened => "floor_tightened",
+    ExecOutside => "exec_outside",
 
     IdentityAdded => "identity_added",
     IdentityRemoved => "identity_removed",
@@ -73,6 +78,7 @@ kinds! {
     UncleanStop => "unclean_stop",
     DiskLow => "disk_low",
     EventsMissed => "events_missed",
+    HeadSigned => "head_signed",
 }
 
 impl CallEnded {
@@ -116,18 +122,6 @@ impl CapabilityRequest {
             0 => String::new(),
             crate::constants::END_OF_RUN => "the run ends".into(),
             nanos => rfc3339(nanos, 0),
-        }
-    }
-}
-
-impl event::Kind {
-    /// Returns the denial by the kernel, the resolver or the proxy, unless it is quiet.
-    pub fn shown_denial(&self) -> Option<&Denial> {
-        match self {
-            Self::KernelDenied(KernelDenied { denial, quiet: false, .. })
-            | Self::NameLookup(NameLookup { denial, quiet: false, .. })
-            | Self::HttpRequest(HttpRequest { denial, quiet: false, .. }) => denial.as_ref(),
-            _ => None,
         }
     }
 }

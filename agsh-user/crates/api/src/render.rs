@@ -9,6 +9,9 @@ use crate::proto::{self, Denial, Event, HttpResponse, Identity, Process, Token};
 pub fn text(event: &Event) -> String {
     let run = if event.run_id.is_empty() { "-" } else { &event.run_id };
     let what = match &event.kind {
+        Some(kind) if let Some(denial) = kind.would_deny() => {
+            format!("{} {}, which the manifest would deny ({})", kind.name(), details(event, kind), denial.rule)
+        }
         Some(kind) => format!("{} {}", kind.name(), details(event, kind)),
         None => "(a kind of event that this agsh does not know)".into(),
     };
@@ -50,26 +53,15 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::CallEnded(call) => call_ended(call),
         Kind::KernelAllowed(pass) => {
             kernel_decision(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
+                + &arguments(pass.exec.as_deref())
         }
         Kind::KernelDenied(denied) => {
             let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
             kernel_decision(denied.process.as_ref(), &operation, &action, &target, &rule)
+                + &arguments(denied.exec.as_deref())
         }
-        Kind::NameLookup(lookup) => {
-            let outcome = outcome(
-                lookup.denial.as_ref(),
-                &lookup.error,
-                &format!("[{}] ({})", lookup.addresses.join(" "), lookup.rule),
-            );
-            format!("{}: {outcome}", format!("{} {}", quoted(&lookup.name), lookup.record_type).trim_end())
-        }
-        Kind::HttpRequest(request) => {
-            let secret =
-                if request.secret.is_empty() { String::new() } else { format!(" with secret {}", request.secret) };
-            let outcome =
-                outcome(request.denial.as_ref(), &request.error, &format!("allowed{secret} ({})", request.rule));
-            format!("{} {}: {outcome}", quoted(&request.method), quoted(&request.url))
-        }
+        Kind::NameLookup(lookup) => name_lookup(lookup),
+        Kind::HttpRequest(request) => http_request(request),
         Kind::HttpResponse(response) => {
             let outcome =
                 outcome(None, &response.error, &format!("{}, {} bytes", response.status, response.bytes_received));
@@ -78,12 +70,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::SecretChanged(secret) => {
             format!("{} {} by {}: {}", secret.name, secret.action, secret.by, secret.origins.join(" "))
         }
-        Kind::RequestChanged(change) => {
-            let proto::CapabilityRequest { id, status, decided_by, rights, .. } =
-                change.request.clone().unwrap_or_default();
-            let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
-            format!("{id} {status}{by}: {}", rights.join("; "))
-        }
+        Kind::RequestChanged(change) => request_change(change),
         Kind::ModelCall(call) => model_call(call),
         Kind::TriggerChanged(change) => {
             let trigger = change.trigger.clone().unwrap_or_default();
@@ -101,6 +88,16 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::HooksUnreliable(fault) => fault.reason.clone(),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
+        Kind::ServiceStopped(stop) => format!("{}, with {} live runs", stop.reason, stop.live_runs),
+        Kind::PolicyChanged(change) => policy_change(change),
+        Kind::RunRefused(refused) => format!("{}: {}", command(&refused.command), refused.reason),
+        Kind::FloorTightened(floor) => floor.rules.join("; "),
+        Kind::ExecOutside(outside) => {
+            let verdict = if outside.refused { "refused" } else { "allowed" };
+            kernel_decision(outside.process.as_ref(), "exec", "", &outside.target, verdict)
+                + &arguments(outside.exec.as_deref())
+        }
+        Kind::HeadSigned(head) => format!("through event {}", head.through_seq),
 
         Kind::IdentityAdded(change) | Kind::IdentityRemoved(change) => {
             let Identity { name, user, kind, tier, autonomy, .. } = change.identity.clone().unwrap_or_default();
@@ -136,6 +133,35 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             format!("{exporter}: {events} of the events {first_seq} to {last_seq} ({error})")
         }
     }
+}
+
+fn name_lookup(lookup: &proto::NameLookup) -> String {
+    let outcome =
+        outcome(lookup.denial.as_ref(), &lookup.error, &format!("[{}] ({})", lookup.addresses.join(" "), lookup.rule));
+    format!("{}: {outcome}", format!("{} {}", quoted(&lookup.name), lookup.record_type).trim_end())
+}
+
+fn http_request(request: &proto::HttpRequest) -> String {
+    let secret = if request.secret.is_empty() { String::new() } else { format!(" with secret {}", request.secret) };
+    let outcome = outcome(request.denial.as_ref(), &request.error, &format!("allowed{secret} ({})", request.rule));
+    format!("{} {}: {outcome}", quoted(&request.method), quoted(&request.url))
+}
+
+fn request_change(change: &proto::RequestChanged) -> String {
+    let proto::CapabilityRequest { id, status, decided_by, rights, .. } = change.request.clone().unwrap_or_default();
+    let by = if decided_by.is_empty() { String::new() } else { format!(" ({decided_by})") };
+    format!("{id} {status}{by}: {}", rights.join("; "))
+}
+
+fn arguments(exec: Option<&proto::Exec>) -> String {
+    let exec = exec.filter(|exec| !exec.command.is_empty());
+    exec.map(|exec| format!(": {}{}", command(&exec.command), if exec.truncated { " ..." } else { "" }))
+        .unwrap_or_default()
+}
+
+fn policy_change(proto::PolicyChanged { path, action, error, .. }: &proto::PolicyChanged) -> String {
+    let problem = if error.is_empty() { String::new() } else { format!(", and is not valid: {error}") };
+    format!("{} was {action}{problem}", quoted(path))
 }
 
 /// Says what a call is about: a command with its arguments, both paths of a move, or else its target.
@@ -289,6 +315,7 @@ mod tests {
             enforcement: "bpf".into(),
             scope: [("repo".into(), "app".into())].into(),
             hash: "ab".into(),
+            rule_id: String::new(),
             kind: Some(Kind::KernelDenied(proto::KernelDenied {
                 process,
                 denial: Some(denial),
@@ -308,7 +335,7 @@ mod tests {
             "process": {"pid": 42, "name": "cat"},
             "denial": {
                 "operation": "read", "action": "open", "target": "/x", "rule": "no rule grants this",
-                "message": "", "suggestion": "",
+                "message": "", "suggestion": "", "source": "",
             },
         });
         assert_eq!(line, expected);

@@ -9,3 +9,14 @@ pub const NOT_LOOKED_UP: &str = "not looked up";
 pub const OWN_SOCKET: &str = "the run's own socket";
 /// The rule of a connection to an address that the lookup of a declared name returned.
 pub const BY_NAME: &str = "admitted by the lookup of a declared name";
+
+/// Returns a rule's id, given its citation. The file, the line and the reason do not count, so the id is the same after
+/// the file is edited, and on every host.
+pub fn id(rule: &str) -> String {
+    const DIGITS: usize = 12;
+    let key = rule.find(" \"").and_then(|text| rule[..text].rfind(": ")).map_or(0, |at| at + ": ".len());
+    let end = rule[key..].find("\" (").map_or(rule.len(), |reason| key + reason + 1);
+    let mut id = agsh_base::hash::sha256_hex(&rule[key..end]);
+    id.truncate(DIGITS);
+    id
+}

@@ -123,6 +123,7 @@ pub(crate) fn verify(db: &Connection, expected: Option<Head>, until: Option<i64>
         broken_seq: problem.as_ref().map_or(0, |(seq, _)| *seq),
         problem: problem.map(|(_, what)| what).unwrap_or_default(),
         pruned_through_seq: base,
+        ..VerifyResponse::default()
     })
 }
 

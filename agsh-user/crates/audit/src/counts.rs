@@ -23,6 +23,9 @@ pub struct Counts {
     pub lost: u64,
     /// For each exporter, the number of events that were pruned before it exported them.
     pub pruned_unexported: BTreeMap<String, u64>,
+    pub denials_by_source: BTreeMap<String, u64>,
+    /// What runs that observe would have been denied, by operation.
+    pub observed: BTreeMap<String, u64>,
     pub write_failures: u64,
     /// Why calls and new runs cannot be logged now, if they cannot.
     pub write_error: Option<String>,
@@ -34,7 +37,6 @@ impl Counts {
     pub fn add(&mut self, event: &Event) {
         let Some(kind) = &event.kind else { return };
         *self.events.entry(kind.name()).or_default() += 1;
-        let mut denial = kind.shown_denial();
         match kind {
             Kind::CallEnded(call) => {
                 // An agent can call any name, so unknown verbs share one label.
@@ -44,10 +46,6 @@ impl Counts {
                 for (count, millis) in self.calls_within.iter_mut().zip(BUCKET_MILLIS) {
                     *count += u64::from(call.duration_nanos <= millis * 1_000_000);
                 }
-                // Count only denials that have no event of their own: those of the call itself, and in the Landlock
-                // tier all but those of HTTP requests.
-                denial = call.denial.as_ref().filter(|it| it.operation == "call" || event.enforcement == "landlock");
-                denial = denial.filter(|it| it.operation != "http");
             }
             Kind::EventsLost(lost) => self.lost += lost.denied + lost.allowed,
             Kind::LogPruned(pruned) => {
@@ -58,8 +56,12 @@ impl Counts {
             }
             _ => {}
         }
-        if let Some(denial) = denial {
+        if let Some(denial) = event.denial() {
             *self.denials.entry(denial.operation.clone()).or_default() += 1;
+            *self.denials_by_source.entry(denial.source.clone()).or_default() += 1;
+        }
+        if let Some(denial) = kind.would_deny() {
+            *self.observed.entry(denial.operation.clone()).or_default() += 1;
         }
     }
 }

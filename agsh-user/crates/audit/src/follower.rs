@@ -5,7 +5,8 @@ use agsh_api::proto::{Event, EventsMissed};
 use agsh_sys::clock;
 
 use crate::error::Error;
-use crate::log::{Filter, Log};
+use crate::filter::Filter;
+use crate::log::Log;
 
 #[derive(Clone)]
 pub struct Follower {

@@ -31,6 +31,10 @@ pub(crate) fn may_use_reserve(kind: &Kind) -> bool {
         Kind::SecretChanged(change) => change.action == "removed",
         Kind::ChatChanged(change) => change.action == "removed",
         Kind::ServiceStarted(_)
+        | Kind::ServiceStopped(_)
+        | Kind::HeadSigned(_)
+        | Kind::FloorTightened(_)
+        | Kind::RunRefused(_)
         | Kind::UncleanStop(_)
         | Kind::DiskLow(_)
         | Kind::HooksUnreliable(_)

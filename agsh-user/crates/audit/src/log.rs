@@ -9,6 +9,7 @@ use std::time::Duration;
 use agsh_api::constants::MAX_EVENT_BYTES;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, LogPruned, VerifyResponse};
+use agsh_api::rules;
 use agsh_base::sync::lock;
 use agsh_sys::clock;
 use prost::Message as _;
@@ -20,14 +21,17 @@ use crate::chain::{self, Head};
 use crate::counts::Counts;
 use crate::disk::{Reserve, Space};
 use crate::error::Error;
+use crate::filter::Filter;
+use crate::index::Index;
 use crate::schema::{COMMON_KINDS, IS_RARE, LAYOUT};
+use crate::signatures::{self, PublicKey};
 use crate::sqlite;
 use crate::writer::{Capacity, Change, Mark, STARTS_WITH, Store, Writer};
 
 /// The most events in a page.
-const PAGE_EVENTS: usize = 256;
+pub(crate) const PAGE_EVENTS: usize = 256;
 /// A page also ends with the event that takes it to this size. A stalled client keeps one page in memory.
-const PAGE_BYTES: usize = 64 << 10;
+pub(crate) const PAGE_BYTES: usize = 64 << 10;
 /// The most idle read connections in the pool. Each has its own page cache and fds.
 const IDLE_READERS: usize = 4;
 /// The interval between attempts at a write that must not be lost.
@@ -38,23 +42,6 @@ const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
 /// How long a sync is delayed, so that several commits can share it. Commits must be synced within a second, and this
 /// leaves most of that to the disk.
 const SYNC_DELAY: Duration = Duration::from_millis(400);
-
-/// Which events to read. The default is all.
-#[derive(Clone, Debug, Default)]
-pub struct Filter {
-    /// The first sequence number wanted.
-    pub from_seq: u64,
-    pub run_id: Option<String>,
-    pub uid: Option<u32>,
-    /// Names as in `Kind::NAMES`; empty for all.
-    pub kinds: Vec<String>,
-}
-
-impl Filter {
-    fn takes_all(&self) -> bool {
-        self.run_id.is_none() && self.uid.is_none() && self.kinds.is_empty()
-    }
-}
 
 /// Removes from events anything that must not be logged.
 pub trait Redact: Send + Sync {
@@ -76,6 +63,8 @@ struct Shared {
     writer: Writer,
     committed: watch::Receiver<u64>,
     counts: Arc<Mutex<Counts>>,
+    /// `None` until it is first used.
+    index: Mutex<Option<Index>>,
 }
 
 impl Log {
@@ -96,7 +85,16 @@ impl Log {
         let store = Store::new(db, reserve, capacity, Arc::clone(&counts));
         let writer = Writer::start(store, announce).map_err(|cause| failed(&cause))?;
         let readers = Mutex::default();
-        let shared = Shared { path: path.into(), open_reader, prune_watermark, readers, writer, committed, counts };
+        let shared = Shared {
+            path: path.into(),
+            open_reader,
+            prune_watermark,
+            readers,
+            writer,
+            committed,
+            counts,
+            index: Mutex::default(),
+        };
         Ok(Self(Arc::new(shared), None))
     }
 
@@ -109,6 +107,9 @@ impl Log {
     pub fn change(&self, mut events: Vec<Event>, marks: Vec<Mark>) -> Arc<Change> {
         if let Some(redactor) = &self.1 {
             redactor.redact(&mut events);
+        }
+        for event in &mut events {
+            event.rule_id = event.kind.as_ref().and_then(Kind::rule).map(rules::id).unwrap_or_default();
         }
         Change::of(events, marks).into()
     }
@@ -206,6 +207,17 @@ impl Log {
         for db in lock(&self.0.readers).iter() {
             let _ = db.execute_batch("PRAGMA shrink_memory");
         }
+        if let Ok(index) = self.0.index.try_lock() {
+            index.iter().for_each(Index::release_memory);
+        }
+    }
+
+    pub(crate) fn index(&self) -> &Mutex<Option<Index>> {
+        &self.0.index
+    }
+
+    pub(crate) fn index_path(&self) -> PathBuf {
+        self.0.path.with_file_name("search-index.sqlite")
     }
 
     pub(super) fn prune_watermark(&self) -> u64 {
@@ -285,24 +297,11 @@ impl Log {
 
     /// The event with this number, unless retention has dropped it.
     pub fn event(&self, seq: u64) -> Result<Option<Event>, Error> {
-        Ok(self.page(&mut Filter { from_seq: seq, ..Filter::default() }, seq)?.pop())
+        Ok(self.scan(&mut Filter { from_seq: seq, ..Filter::default() }, seq)?.pop())
     }
 
-    /// The first `limit` events that pass `filter`, in order.
-    pub fn read(&self, filter: &Filter, limit: usize) -> Result<Vec<Event>, Error> {
-        let mut cursor = filter.clone();
-        let mut events = Vec::new();
-        let through = *self.0.committed.borrow();
-        while events.len() < limit && cursor.from_seq <= through {
-            events.append(&mut self.page(&mut cursor, through)?);
-        }
-        events.truncate(limit);
-        Ok(events)
-    }
-
-    /// Returns one page of the events up to `through` that match `cursor`, and advances `cursor` past all that were
-    /// scanned. `through` must already be committed, or events would be skipped.
-    pub fn page(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
+    /// Like [`Self::page`], but filters only by run, user and kind, and does not use the search index.
+    pub(crate) fn scan(&self, cursor: &mut Filter, through: u64) -> Result<Vec<Event>, Error> {
         let (sql, values) = query(cursor, through);
         // Without a filter the page's length is known. Preallocate it, since the broker's allocator would copy and wipe
         // the vector each time that it grows.
@@ -383,11 +382,16 @@ impl Log {
     }
 
     /// Verifies the whole chain, and reports the first event that was edited, removed or moved. `expected` is the
-    /// sequence number and hash of an event that the chain must contain.
-    pub fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, Error> {
+    /// sequence number and hash of an event that the chain must contain. With a `key`, the signatures are checked too.
+    pub fn verify(&self, expected: Option<(u64, [u8; 32])>, key: Option<&PublicKey>) -> Result<VerifyResponse, Error> {
         let expected = expected.map(|(seq, hash)| Head { seq: i64::try_from(seq).unwrap_or(i64::MAX), hash });
         // Use a new connection, because cached pages would hide an edit that was made to the file without SQLite.
-        chain::verify(&(self.0.open_reader)(&self.0.path)?, expected, None)
+        let db = (self.0.open_reader)(&self.0.path)?;
+        let report = chain::verify(&db, expected, None)?;
+        match key {
+            Some(key) => signatures::verify(&db, key, report),
+            None => Ok(report),
+        }
     }
 
     fn with_reader<T>(&self, read: impl FnOnce(&Connection) -> Result<T, Error>) -> Result<T, Error> {

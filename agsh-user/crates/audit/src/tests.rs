@@ -9,7 +9,8 @@ use rusqlite::Connection;
 use tempfile::TempDir;
 
 use crate::error::Error;
-use crate::log::{Filter, Log};
+use crate::filter::Filter;
+use crate::log::Log;
 use crate::{sqlite, writer};
 
 fn call(run_id: &str, uid: u32, target: &str) -> Event {
@@ -54,7 +55,7 @@ async fn events_are_numbered_timed_and_chained_across_a_restart() {
         hash = hash::sha256(&[&[hash, body].concat()]).to_vec();
         assert_eq!(event.hash, hex::encode(&hash));
     }
-    let report = log.verify(None).unwrap();
+    let report = log.verify(None, None).unwrap();
     assert_eq!((report.intact, report.head_seq, report.head_hash), (true, 6, hex::encode(hash)));
 }
 
@@ -110,7 +111,7 @@ async fn concurrent_appends_are_not_interleaved() {
     let events = log.read(&Filter::default(), usize::MAX).unwrap();
     assert_eq!(events.len(), 1200);
     assert!(events.chunks(2).all(|pair| pair[0].uid == pair[1].uid));
-    let report = log.verify(None).unwrap();
+    let report = log.verify(None, None).unwrap();
     assert_eq!((report.intact, report.events), (true, 1200));
 }
 
@@ -138,7 +139,7 @@ async fn a_failed_commit_writes_nothing_and_leaves_the_chain_intact() {
     db.execute_batch("DROP TRIGGER full").unwrap();
     log.append_with(vec![end("c", 3)], vec![("ring".into(), None)]).await.unwrap();
     assert_eq!(log.mark("ring").unwrap(), 0);
-    let report = log.verify(None).unwrap();
+    let report = log.verify(None, None).unwrap();
     assert_eq!((report.intact, report.events), (true, 6));
 }
 
@@ -149,7 +150,7 @@ async fn an_event_that_is_too_large_or_has_no_kind_is_refused() {
     let sized = |bytes| vec![call("a", 1, &"x".repeat(bytes))];
     assert!(matches!(log.append(sized(MAX_EVENT_BYTES)).await, Err(Error::TooLarge { .. })));
     assert!(matches!(log.append(vec![Event::default()]).await, Err(Error::NoKind)));
-    assert!(log.verify(None).unwrap().intact);
+    assert!(log.verify(None, None).unwrap().intact);
     log.append(sized(MAX_EVENT_BYTES - 100)).await.unwrap();
     assert_eq!(seqs(&log, &Filter::default()), [1]);
 }
@@ -177,9 +178,9 @@ async fn verify_names_the_first_event_that_was_tampered_with() {
     ] {
         let (_dir, path) = temporary_log_path();
         let log = five_events(&path).await;
-        assert!(log.verify(None).unwrap().intact);
+        assert!(log.verify(None, None).unwrap().intact);
         Connection::open(&path).unwrap().execute_batch(edit).unwrap();
-        let report = log.verify(None).unwrap();
+        let report = log.verify(None, None).unwrap();
         assert_eq!((report.intact, report.broken_seq), (false, seq), "{edit}");
         assert!(report.problem.contains(problem), "{edit}: {}", report.problem);
     }
@@ -209,7 +210,7 @@ async fn a_pruned_log_verifies_and_edits_to_it_are_detected() {
         prune(&log, 3, &[1]).await;
         assert_eq!(seqs(&log, &Filter::default()), [1, 4, 5, 6, 7]);
         Connection::open(&path).unwrap().execute_batch(edit).unwrap();
-        let report = log.verify(None).unwrap();
+        let report = log.verify(None, None).unwrap();
         assert_eq!((report.intact, report.broken_seq), (seq == 0, seq), "{edit}: {}", report.problem);
     }
 }
@@ -221,7 +222,7 @@ async fn retention_records_an_edit_that_it_would_have_hidden() {
     Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 2").unwrap();
     prune(&log, 3, &[]).await;
     prune(&log, 6, &[]).await;
-    let report = log.verify(None).unwrap();
+    let report = log.verify(None, None).unwrap();
     assert_eq!((report.intact, report.broken_seq), (false, 2));
     assert!(report.problem.starts_with("event 2 is missing"), "{}", report.problem);
 }
@@ -232,14 +233,14 @@ async fn a_head_from_an_export_must_be_on_the_chain() {
     let log = five_events(&path).await;
     let events = log.read(&Filter::default(), 5).unwrap();
     let verify =
-        |seq, of: usize| log.verify(Some((seq, hex::decode(&events[of - 1].hash).unwrap().try_into().unwrap())));
+        |seq, of: usize| log.verify(Some((seq, hex::decode(&events[of - 1].hash).unwrap().try_into().unwrap())), None);
     let broken = |seq, of| verify(seq, of).unwrap().broken_seq;
     assert_eq!([broken(3, 3), broken(5, 5), broken(3, 4), broken(9, 5)], [0, 0, 3, 6]);
     prune(&log, 3, &[]).await;
     assert_eq!(broken(3, 4), 3);
     assert!([2, 3, 5].iter().all(|&seq| matches!(verify(seq as u64, seq), Err(Error::Pruned { earliest: 6, .. }))));
     let cut = hex::decode(&log.read(&Filter::default(), 3).unwrap()[2].hash).unwrap();
-    assert!(log.verify(Some((6, cut.try_into().unwrap()))).unwrap().intact);
+    assert!(log.verify(Some((6, cut.try_into().unwrap())), None).unwrap().intact);
 }
 
 #[tokio::test]
@@ -249,7 +250,7 @@ async fn truncation_is_still_detected_after_more_is_written() {
     Connection::open(&path).unwrap().execute_batch("DELETE FROM events WHERE seq = 5").unwrap();
     let log = Log::open(&path).unwrap();
     log.append(vec![end("c", 3)]).await.unwrap();
-    assert_eq!(log.verify(None).unwrap().broken_seq, 5);
+    assert_eq!(log.verify(None, None).unwrap().broken_seq, 5);
 }
 
 #[tokio::test]

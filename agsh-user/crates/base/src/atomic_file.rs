@@ -55,9 +55,16 @@ struct Versioned<T> {
 /// Stores `content` as JSON together with the version of its format. The file has mode 0600, and is synced so that it
 /// survives a power failure.
 pub fn store(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
-    let bytes = serde_json::to_vec_pretty(&Versioned { format, content })
-        .context(format_args!("cannot encode {}", path.display()))?;
-    write(path, &bytes, 0o600, true)
+    write(path, &encode(path, format, content)?, 0o600, true)
+}
+
+/// Like [`store`], but after a power failure the file may have an earlier content.
+pub fn store_without_sync(path: &Path, format: u32, content: &impl Serialize) -> Result<()> {
+    write(path, &encode(path, format, content)?, 0o600, false)
+}
+
+fn encode(path: &Path, format: u32, content: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec_pretty(&Versioned { format, content }).context(format_args!("cannot encode {}", path.display()))
 }
 
 /// Reads a file that [`store`] wrote with the format `known`, or returns the default if there is no file. A damaged

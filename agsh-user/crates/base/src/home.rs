@@ -33,13 +33,18 @@ impl Home {
     pub fn from_env() -> Self {
         match std::env::var_os(HOME_VARIABLE).filter(|dir| !dir.is_empty()) {
             Some(dir) => Self::at(Path::new(&dir)),
-            None => Self {
-                moved_to: None,
-                config: "/etc/agsh".into(),
-                state: "/var/lib/agsh".into(),
-                runtime: "/run/agsh".into(),
-                user_config: None,
-            },
+            None => Self::system(),
+        }
+    }
+
+    /// The machine's own installation, which is used without `AGSH_HOME`.
+    pub fn system() -> Self {
+        Self {
+            moved_to: None,
+            config: "/etc/agsh".into(),
+            state: "/var/lib/agsh".into(),
+            runtime: "/run/agsh".into(),
+            user_config: None,
         }
     }
 
@@ -56,6 +61,24 @@ impl Home {
 
     pub fn settings(&self) -> PathBuf {
         self.config.join("daemon.toml")
+    }
+
+    pub fn host_policy(&self) -> PathBuf {
+        self.config.join("host.toml")
+    }
+
+    /// The directory of the key that signs the log. It is apart from `state`, in which the broker could replace it.
+    pub fn keys(&self) -> PathBuf {
+        self.moved_to.as_ref().map_or_else(|| "/var/lib/agsh-keys".into(), |top| top.join("keys"))
+    }
+
+    /// The public half of that key, in PEM.
+    pub fn public_key(&self) -> PathBuf {
+        self.keys().join("log.pub")
+    }
+
+    pub fn private_key(&self) -> PathBuf {
+        self.keys().join("log.key")
     }
 
     pub fn log(&self) -> PathBuf {

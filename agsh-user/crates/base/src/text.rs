@@ -124,6 +124,13 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// Quotes the start of a caller's input for an error message. A gRPC error travels in a header, and clients accept only
+/// a few kilobytes of those.
+pub fn quoted(input: &str) -> String {
+    const MAX_CHARS: usize = 64;
+    format!("`{}`", printable(&input.chars().take(MAX_CHARS).collect::<String>()))
+}
+
 /// Like [`printable`], but keeps line breaks and tabs.
 pub fn printable_lines(text: &str) -> String {
     let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");

@@ -22,6 +22,7 @@ use zerocopy::{FromZeros as _, transmute};
 use crate::cgroup::Cgroup;
 use crate::load::Pins;
 use crate::network_maps::NetworkMaps;
+use crate::programs::Programs;
 use crate::table_cache::TableCache;
 use crate::tables::{TableMap, Tables};
 
@@ -202,9 +203,11 @@ impl Kernel {
         self.table_cache.drop_unused();
     }
 
-    /// Detaches the programs and removes the maps, unless the parent cgroup still holds a run that needs them.
+    /// Detaches the programs and removes the maps, unless a run or the host's requirements still need them.
     pub fn unload_if_unused(&self) {
-        if std::fs::remove_dir(&self.parent.path).is_ok() {
+        if Programs::among(&self.pins).is_none_or(|programs| programs.is_empty())
+            && std::fs::remove_dir(&self.parent.path).is_ok()
+        {
             let _ = std::fs::remove_dir_all(&self.pins.0);
             if let Some(instance) = self.pins.0.parent() {
                 let _ = std::fs::remove_dir(instance);

@@ -11,6 +11,7 @@ use agsh_base::home::Home;
 use agsh_common::LAYOUT_VERSION;
 use agsh_common::layout::{ABSENT, Layout, Source};
 use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
+use agsh_common::outside::MAX_PROGRAMS;
 use agsh_common::run::{MAX_RUNS, MAX_TABLES, RunState, Share};
 use agsh_ipc::host_checks::BPFFS;
 use agsh_ipc::refusal::Refusal;
@@ -29,12 +30,13 @@ use crate::object::OBJECT;
 use crate::{hooks, instance, tables};
 
 /// The pinned maps, each with the size of its values and its number of entries.
-const MAPS: [(&str, usize, usize); 5] = [
+const MAPS: [(&str, usize, usize); 6] = [
     ("TABLES", 4, MAX_TABLES),
     ("RUNS", size_of::<RunState>(), MAX_RUNS),
     ("EVENTS", 0, Share::RING_BYTES),
     ("GATEWAYS", 8, MAX_RUNS),
     ("ADMITTED", size_of::<Admissions>(), MAX_ADMITTED_ON_A_HOST),
+    ("PROGRAMS", 1, MAX_PROGRAMS + 1),
 ];
 
 /// aya-log's ring buffer.

@@ -134,6 +134,11 @@ impl NetworkMaps {
         Ok(())
     }
 
+    /// Removes all of a run's addresses. Each comes back with the next lookup that the run is allowed.
+    pub fn withdraw_all(&mut self, cgroup_id: u64) {
+        self.remove(cgroup_id, |_| true);
+    }
+
     /// Removes all of a run's addresses, and frees its gateway's port.
     pub(crate) fn remove_entries(&mut self, cgroup_id: u64) {
         self.remove(cgroup_id, |_| true);

@@ -26,6 +26,8 @@ use crate::run::Run;
 /// The shortest time between two progress messages. The longest is [`HEARTBEAT_INTERVAL`], because some clients give up
 /// on a silent call, and because `agsh mcp` must be able to tell that the broker is alive.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// How much of a client's name is logged.
+const MAX_CLIENT_CHARS: usize = 128;
 
 pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
     loop {
@@ -90,7 +92,8 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
                 let verdict = broker.identities.authenticate_agent(run.record(), &token).await;
                 async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
             }
-            Request::Call { verb, arguments, progress, result_limit } => {
+            Request::Call { verb, arguments, progress, result_limit, client } => {
+                caller.client = client.chars().take(MAX_CLIENT_CHARS).collect();
                 caller.result_limit = result_limit;
                 let (mut from_client, mut to_client) = connection.split();
                 let (progress_sender, updates) = watch::channel(String::new());

@@ -17,8 +17,10 @@ use crate::identities::service::Identities;
 use crate::log_readers::LogReaders;
 use crate::manifest_info::ManifestCache;
 use crate::messages::service::Messages;
+use crate::policy_watch::PolicyWatch;
 use crate::requests::service::Requests;
 use crate::run_table::RunTable;
+use crate::signing_state::Signing;
 use crate::triggers::service::Triggers;
 
 pub(crate) struct Broker {
@@ -29,6 +31,8 @@ pub(crate) struct Broker {
     pub connections: OpenConnections,
     /// Whether the human door has a TCP listener.
     pub has_listeners: bool,
+    pub policy_watch: PolicyWatch,
+    pub signing: Signing,
     pub enforcer: Arc<EnforcerClient>,
     pub runs: Arc<RunTable>,
     /// Becomes true once `runs` holds every live run. Until then, a budget may lack what a descendant has spent.
@@ -65,6 +69,8 @@ impl Broker {
             exporters: Exporters::default(),
             connections: OpenConnections::default(),
             has_listeners: false,
+            policy_watch: PolicyWatch::default(),
+            signing: Signing::default(),
             runs_restored: tokio::sync::watch::Sender::new(false),
             manifests: ManifestCache::default(),
             pause_lock: tokio::sync::Mutex::default(),

@@ -33,13 +33,15 @@ pub(crate) struct Caller {
     run: Arc<Run>,
     process: Process,
     pub result_limit: ResultLimit,
+    /// As in the call's events.
+    pub client: String,
     /// For a step, the id and the deadline of the call that makes it.
     parent: Option<(u64, Instant)>,
 }
 
 impl Caller {
     pub(crate) fn new(run: Arc<Run>, process: Process) -> Self {
-        Self { run, process, result_limit: ResultLimit::default(), parent: None }
+        Self { run, process, result_limit: ResultLimit::default(), client: String::new(), parent: None }
     }
 
     /// Makes a call, and returns its id and its untruncated result. If `cancelled` completes first, the work is
@@ -91,6 +93,7 @@ impl Caller {
             target: prepared.as_ref().map(|prepared| clip(&prepared.target)).unwrap_or_default(),
             process: Some(self.process.clone()),
             parent_call_id: self.parent.map_or(0, |(id, _)| id),
+            client: self.client.clone(),
         };
         let id = started.call_id;
         let mut ended = call_ended_from(&started);
@@ -225,6 +228,15 @@ where
 
 /// Builds the end event that matches `started`. Its outcome is "error" until the caller sets another.
 pub(crate) fn call_ended_from(started: &CallStarted) -> CallEnded {
-    let CallStarted { call_id, verb, target, process, parent_call_id, .. } = started.clone();
-    CallEnded { call_id, verb, target, process, parent_call_id, outcome: "error".into(), ..CallEnded::default() }
+    let CallStarted { call_id, verb, target, process, parent_call_id, client, .. } = started.clone();
+    CallEnded {
+        call_id,
+        verb,
+        target,
+        process,
+        parent_call_id,
+        client,
+        outcome: "error".into(),
+        ..CallEnded::default()
+    }
 }

@@ -11,7 +11,7 @@ use agsh_egress::Egress;
 
 use crate::broker::Broker;
 use crate::error::ControlError;
-pub use crate::error::quoted;
+
 pub use crate::random::random_hex;
 
 /// This is longer than any single wait for the disk or the enforcer, since each of those has a more specific error.

@@ -5,8 +5,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use agsh_base::sync::lock;
-use agsh_ipc::batch::{Change, FromBroker};
+use agsh_ipc::batch::{Answer, Change, FromBroker};
 use agsh_ipc::run::RunId;
+use agsh_ipc::signing::Link;
 use agsh_verbs::EventSync;
 use tokio::sync::{mpsc, oneshot};
 
@@ -14,8 +15,6 @@ use tokio::sync::{mpsc, oneshot};
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is long because a change of grants can require compiling several tables.
 const REGRANT_TIMEOUT: Duration = Duration::from_mins(1);
-
-type Answer = Result<(), String>;
 
 pub(crate) struct EnforcerClient {
     pub outbox: mpsc::UnboundedSender<FromBroker>,
@@ -28,8 +27,18 @@ impl EnforcerClient {
     }
 
     /// Changes a run's grants. Returns once the kernel enforces the change and the affected runs have their new grants.
-    pub(crate) async fn regrant(&self, run: RunId, change: Change) -> Answer {
-        self.request(|number| FromBroker::Regrant { number, run, change }, REGRANT_TIMEOUT).await
+    pub(crate) async fn regrant(&self, run: RunId, change: Change) -> Result<(), String> {
+        self.request(|number| FromBroker::Regrant { number, run, change }, REGRANT_TIMEOUT).await.map(drop)
+    }
+
+    /// Returns once the signature is in the log.
+    pub(crate) async fn sign_head(&self, head: Link, is_pruned: bool) -> Result<(), String> {
+        self.request(|number| FromBroker::SignHead { number, head, is_pruned }, SYNC_TIMEOUT).await.map(drop)
+    }
+
+    /// Returns what [`FromBroker::SignStatement`] is answered with.
+    pub(crate) async fn sign_statement(&self, statement: String) -> Answer {
+        self.request(|number| FromBroker::SignStatement { number, statement }, SYNC_TIMEOUT).await
     }
 
     /// Waits until the log has every event and counter that the kernel has reported so far for `run`, or for all runs

@@ -1,14 +1,10 @@
 //! The errors that the control API returns. Each variant maps to one gRPC status code.
 
 use agsh_audit::Error;
-use agsh_base::{error, text};
+use agsh_base::error;
 use agsh_compare::TooLong;
 use agsh_verbs::Failure;
 use tonic::Status;
-
-/// How much of a caller's input an error repeats. A gRPC error travels in a header, and clients accept only a few
-/// kilobytes of those.
-const QUOTED_CHARS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ControlError {
@@ -82,9 +78,4 @@ impl From<ControlError> for Failure {
     fn from(error: ControlError) -> Self {
         Self::Error(error.to_string())
     }
-}
-
-/// Quotes a caller's input for an error message, truncated and made printable.
-pub fn quoted(input: &str) -> String {
-    format!("`{}`", text::printable(&input.chars().take(QUOTED_CHARS).collect::<String>()))
 }

@@ -5,18 +5,24 @@ use std::task::{Poll, ready};
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, OcsfEvent, TailRequest, VerifyRequest, VerifyResponse};
-use agsh_audit::{Filter, Follower, Mapper};
+use agsh_audit::{Filter, Follower, Mapper, PublicKey};
 use agsh_base::error::Context as _;
 use agsh_base::output;
+use agsh_base::text::quoted;
 use agsh_ipc::run::RunId;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt as _;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::control::ControlApi;
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::log_readers::{EventStream, StreamSender};
-use crate::principal::{Principal, Scope};
+use crate::principal::{Principal, Scope, uid_of};
+use crate::signing;
+
+/// No run has more labels, and no event a longer target.
+const MAX_LABELS: usize = 64;
+const MAX_TARGET_BYTES: usize = 16 << 10;
 
 impl ControlApi {
     pub async fn tail(&self, principal: &Principal, request: TailRequest) -> Result<EventStream<Event>, ControlError> {
@@ -40,11 +46,14 @@ impl ControlApi {
         request: TailRequest,
         convert: impl Fn(Event) -> T + Clone + Send + Sync + 'static,
     ) -> Result<EventStream<T>, ControlError> {
-        let TailRequest { from_seq, run_id, follow, kinds } = request;
-        let visible = principal.event_filter()?;
-        let run_id = if run_id.is_empty() { None } else { Some(run_id) };
-        let filter = Filter { from_seq, run_id, kinds: validate_kinds(kinds)?, ..visible };
+        let follow = request.follow;
+        let filter = filter_for(principal, request)?;
         self.flush(filter.run_id.as_deref().and_then(RunId::parse)).await;
+        // The enforcer's and the broker's own events are as current as the kernel's, for whoever reads all runs.
+        if filter.run_id.is_none() && filter.uid.is_none_or(|uid| uid == 0) && !self.0.log.is_unwritable() {
+            let _ = self.0.policy_watch.check(&self.0.home, &self.0.log).await;
+            let _ = signing::sign_if_due(&self.0).await;
+        }
         self.stream_events(principal, filter, follow, move |event| [Some(convert(event))])
     }
 
@@ -82,11 +91,16 @@ impl ControlApi {
     pub async fn verify(&self, principal: &Principal, request: VerifyRequest) -> Result<VerifyResponse, ControlError> {
         principal.require_scope(Scope::EventsRead)?;
         let mut hash = [0; 32];
-        let is_given = request != VerifyRequest::default();
+        let is_given = request.expected_seq != 0 || !request.expected_hash.is_empty();
         if is_given && (request.expected_seq == 0 || hex::decode_to_slice(&request.expected_hash, &mut hash).is_err()) {
             return Err(ControlError::Invalid("give expected_seq with expected_hash, which has 64 hex digits".into()));
         }
-        self.0.readers.verify(is_given.then_some((request.expected_seq, hash))).await
+        let key = Some(request.public_key).filter(|key| !key.is_empty());
+        let key = key.or_else(|| std::fs::read_to_string(self.0.home.public_key()).ok());
+        let key = key.as_deref().map(PublicKey::parse).transpose().map_err(|why| ControlError::Invalid(why.into()))?;
+        // A new signature names the last one, and so shows if that has been removed.
+        let _ = signing::sign(&self.0).await;
+        self.0.readers.verify(is_given.then_some((request.expected_seq, hash)), key).await
     }
 
     /// Streams what `produce` sends, for as long as the client stays connected and the principal's token is valid.
@@ -173,6 +187,33 @@ impl ControlApi {
             committed.changed().await.context("cannot follow the log")?;
         }
     }
+}
+
+fn filter_for(principal: &Principal, request: TailRequest) -> Result<Filter, ControlError> {
+    let TailRequest { from_seq, run_id, kinds, since_unix_nano, until_unix_nano, user, labels, target, denied, .. } =
+        request;
+    let visible = principal.event_filter()?.uid;
+    if labels.len() > MAX_LABELS || target.len() > MAX_TARGET_BYTES {
+        return Err(ControlError::Invalid(format!(
+            "a filter may have {MAX_LABELS} labels, and a target of {MAX_TARGET_BYTES} bytes"
+        )));
+    }
+    let named = if user.is_empty() { None } else { Some(uid_of(&user)?) };
+    if named.is_some() && visible.is_some() && named != visible {
+        return Err(ControlError::Denied("only root and auditors read another user's events".into()));
+    }
+    let until = if until_unix_nano == 0 { i64::MAX } else { until_unix_nano };
+    let trimmed = target.trim_end_matches('/');
+    Ok(Filter {
+        from_seq,
+        run_id: Some(run_id).filter(|id| !id.is_empty()),
+        uid: visible.or(named),
+        kinds: validate_kinds(kinds)?,
+        time: (since_unix_nano != 0 || until_unix_nano != 0).then_some(since_unix_nano..until),
+        labels,
+        target: Some(if trimmed.is_empty() { &target } else { trimmed }.to_owned()).filter(|target| !target.is_empty()),
+        denied,
+    })
 }
 
 fn validate_kinds(mut kinds: Vec<String>) -> Result<Vec<String>, ControlError> {

@@ -11,15 +11,18 @@ use agsh_common::net::NetRequest;
 use agsh_common::rights::Rights;
 use agsh_egress::Requester;
 use agsh_jobs::details::is_temporary_name;
-use agsh_policy::{Access, Decision};
+use agsh_policy::{Access, Decision, Evaluator};
 use agsh_verbs::Refusal;
 use nix::libc;
 use zerocopy::TryFromBytes as _;
 
 use crate::run::Run;
+use crate::{execs, observing};
 
 pub(crate) enum Explained {
     Allowed(KernelAllowed),
+    /// The kernel has reported it only because the run observes, and the manifest grants it.
+    Routine,
     /// `quiet` marks a harmless probe that the role expects. `recoverable` marks a kind of denial that programs often
     /// work around, which matters only if the command then fails.
     Denied {
@@ -49,8 +52,7 @@ fn is_from_worker(run: &Run, record: &Record) -> bool {
 /// Returns the process, the call and the command that an event is to name. What the worker does for a client or for the
 /// proxy counts as done by that client, or by the program that connected.
 fn requester(run: &Run, record: &Record) -> Requester {
-    let name = record.process_name.split(|&byte| byte == 0).next().unwrap_or_default();
-    let process = Some(Process { pid: record.pid, name: text::from_bytes(name) });
+    let process = Some(Process { pid: record.pid, name: execs::up_to_nul(&record.process_name) });
     let origins = &run.context.services.worker.origins;
     let time = Duration::from_nanos(record.time_nanos);
     if record.pid == run.record().worker.pid.cast_unsigned() {
@@ -72,7 +74,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let allowed = |Requester { process, call_id, command_pid, .. }, operation: &str, action, target, rule| {
         let operation = operation.into();
         let action = name_of(action).into();
-        Some(Explained::Allowed(KernelAllowed { process, operation, action, target, rule, call_id, command_pid }))
+        KernelAllowed { process, operation, action, target, rule, call_id, command_pid, exec: None, would_deny: None }
     };
     let denied = record.flags & Record::DENIED != 0;
     // A program's dynamic loader is opened for execution like the program, but is only mapped.
@@ -82,19 +84,40 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
     let action = if is_exchange && is_from_worker(run, record) { Action::RenameTo } else { action };
     let file = FileTarget::of(run, record, action, name);
+    let in_force = run.evaluator_at(record.time_nanos);
+    let observed = in_force.observed().filter(|_| !denied && cause == Cause::Rules);
     // This is the fast path for the most common event, an allowed access to a file.
     if !denied
         && !skip_rules
         && let Some(file @ FileTarget { shown: Some(shown), .. }) = &file
-        && let Some((operation, rule)) = run.evaluator_at(record.time_nanos).cite_grant(&file.aliases, file.need)
+        && let Some((operation, rule)) = observed.unwrap_or(&in_force).cite_grant(&file.aliases, file.need)
     {
-        return allowed(requester, operation, action, text::from_os(shown), rule);
+        if observed.is_some() && file.is_routine(run) {
+            return Some(Explained::Routine);
+        }
+        return Some(Explained::Allowed(allowed(requester, operation, action, text::from_os(shown), rule)));
     }
-    let (target, decision) = target_and_decision(run, record, action, name, file, skip_rules);
+    let decide = |evaluator| target_and_decision(evaluator, record, action, name, file.as_ref(), skip_rules);
+    let (target, decision) = decide(&in_force);
     let operation = decision.as_ref().map_or_else(|| operation(action, record), |decision| decision.operation);
     let action_name = name_of(action);
 
     if !denied {
+        // Without a decision, the manifest may have denied it.
+        let unknown = (observed.is_some() && file.is_some() && decision.is_none()).then(|| {
+            Refusal::ungrantable(operation, action_name, target.clone(), NOT_LOOKED_UP, "its rule is not known.")
+        });
+        let observed =
+            observed.filter(|_| decision.as_ref().is_some_and(|it| it.allowed) && !is_route_probe(action, record));
+        let would_deny = observed.and_then(|manifest| observing::would_deny(action_name, decide(manifest).1?));
+        let would_deny = would_deny.or(unknown.map(observing::spared));
+        if in_force.observed().is_some()
+            && would_deny.is_none()
+            && !skip_rules
+            && file.as_ref().is_some_and(|file| file.is_routine(run))
+        {
+            return Some(Explained::Routine);
+        }
         let rule = match decision {
             _ if cause == Cause::OwnSocket => OWN_SOCKET.into(),
             _ if cause == Cause::Name => BY_NAME.into(),
@@ -104,7 +127,10 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
             _ if record.need.contains(Rights::WRITE) => "vetted by agsh".into(),
             _ => "granted under another name of the same file".into(),
         };
-        return allowed(requester, operation, action, target, rule);
+        return Some(Explained::Allowed(KernelAllowed {
+            would_deny,
+            ..allowed(requester, operation, action, target, rule)
+        }));
     }
     // Linking a file that may not be read amounts to reading it, so that denial cites the rule too.
     let by_rule = |decision: &Decision| {
@@ -139,14 +165,13 @@ fn is_device_monitor(socket: u32) -> bool {
 
 /// Returns the event's target as text and, if the manifest's rules apply to it, their decision.
 fn target_and_decision(
-    run: &Run,
+    evaluator: &Evaluator,
     record: &Record,
     action: Action,
     name: &[u8],
-    file: Option<FileTarget>,
+    file: Option<&FileTarget>,
     skip_rules: bool,
 ) -> (String, Option<Decision>) {
-    let evaluator = run.evaluator_at(record.time_nanos);
     let decided = |decision: Decision| (decision.target.clone(), Some(decision));
     if record.flags & Record::ADDRESS != 0 {
         let request = NetRequest { address: record.address, port: record.port.into(), flags: record.detail };
@@ -160,8 +185,8 @@ fn target_and_decision(
     };
     match shown {
         Some(shown) if skip_rules => (text::from_os(shown), None),
-        Some(shown) => decided(evaluator.decide_file(&shown, &aliases, need, record.flags & Record::DIRECTORY != 0)),
-        None => (format!("...{}", text::from_bytes(&path)), None),
+        Some(shown) => decided(evaluator.decide_file(shown, aliases, *need, record.flags & Record::DIRECTORY != 0)),
+        None => (format!("...{}", text::from_bytes(path)), None),
     }
 }
 
@@ -177,15 +202,20 @@ struct FileTarget {
 }
 
 impl FileTarget {
+    /// Whether a run that is enforced would have no event for this access, if it is allowed.
+    fn is_routine(&self, run: &Run) -> bool {
+        let sealed = &run.record().sealed;
+        let is_scratch = |path: &PathBuf| sealed.private_dir_of(path).is_some() || path.starts_with("/dev");
+        let only_reads = (Rights::READ | Rights::MAP).contains(self.need);
+        let only_changes = !self.need.intersects(Rights::EXEC | Rights::UNIX);
+        sealed.recording.is_none() && (only_reads || (only_changes && self.shown.as_ref().is_some_and(is_scratch)))
+    }
+
     fn of(run: &Run, record: &Record, action: Action, name: &[u8]) -> Option<Self> {
         if record.flags & Record::PATH == 0 {
             return None;
         }
-        let mut path = Vec::with_capacity(name.len());
-        for component in name.rsplit(|&byte| byte == b'/').filter(|component| !component.is_empty()) {
-            path.push(b'/');
-            path.extend_from_slice(component);
-        }
+        let path = execs::path_in_file_system(name);
         let aliases =
             if record.flags & Record::CUT == 0 { run.mounts.aliases(record.detail, &path) } else { Vec::new() };
         // Opening a program asks the kernel only for the right to map it, but the right that its caller lacks is
@@ -237,7 +267,7 @@ fn name_of(action: Action) -> &'static str {
         Action::ReadAttributes => "read_attributes",
         Action::Watch => "watch",
         Action::Ioctl => "ioctl",
-        Action::Exec => "exec",
+        Action::Exec | Action::ExecDetails | Action::ExecOutside => "exec",
         Action::MapExecutable => "map_executable",
         Action::Connect => "connect",
         Action::Send => "send",

@@ -1,37 +1,27 @@
 //! Logs the enforcer's batches. Each is committed in one transaction with marks that record how far it got, so a batch
 //! that is sent again after a crash logs nothing twice.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event, Intervention};
 use agsh_audit::{Change, Error};
 use agsh_base::error::{Context as _, Result};
-use agsh_common::event::Record;
-use agsh_egress::Requester;
-use agsh_ipc::batch::{Batch, Counters, FromBroker, HookFault, RawEvent};
+use agsh_ipc::batch::{Answer, Batch, Counters, FromBroker, HookFault, Refused};
 use agsh_ipc::ending::{Ending, Reason};
 use agsh_ipc::limit::Limit;
 use agsh_ipc::run::{RunId, RunRecord};
 use agsh_policy::Grant;
 use agsh_sys::clock;
 use agsh_verbs::Observation;
-use zerocopy::FromBytes as _;
 
 use crate::broker::Broker;
-use crate::explain::{Explained, explain, is_about_a_staged_file};
-use crate::log_entry::LogEntry;
+use crate::log_entry::{LogEntry, user_event};
 use crate::restore::History;
 use crate::run::Run;
 use crate::run_setup::new_run;
-use crate::{marks, run_egress};
-
-/// The time that explaining one user's events may take in a batch, since it delays everyone's. Past it, rules for paths
-/// are not looked up. An ordinary batch takes a hundredth of this.
-const EXPLAIN_TIME_PER_USER: Duration = Duration::from_secs(3);
+use crate::{floor, kernel_events, marks, run_egress, signing};
 
 /// A batch that is not in the log yet, with the actions to take once it is.
 #[derive(Default)]
@@ -40,7 +30,7 @@ pub(crate) struct PendingBatch {
     change: Option<Arc<Change>>,
     started: Vec<Arc<Run>>,
     ended: Vec<Arc<Run>>,
-    answers: Vec<(u64, Result<(), String>)>,
+    answers: Vec<(u64, Answer)>,
     hook_fault: Option<HookFault>,
 }
 
@@ -67,6 +57,7 @@ impl PendingBatch {
             broker.runs.announce_child(run.record());
         }
         for run in ended {
+            broker.signing.note_run_end();
             broker.triggers.ended.record_end(&run);
             broker.runs.remove(run.record().id);
             run.ended.send_replace(true);
@@ -92,7 +83,18 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     let survivors = started.iter().filter(|run| inherited.contains(&run.record().id));
     futures_util::future::join_all(survivors.map(|run| run.restore_jobs())).await;
     set_grants(broker, batch.regranted);
-    add_kernel_events(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
+    for (id, added) in batch.floors {
+        let Some(run) = broker.runs.get(id) else { continue };
+        floor::tighten(&broker.log, &run, added, &mut entry)?;
+    }
+    // On a full disk these would use up the reserve.
+    if !broker.log.is_unwritable() {
+        entry.events.extend(batch.refused.into_iter().map(|refused| refusal_event(broker, refused)));
+    }
+    if let Some(signed) = batch.signed {
+        signing::add_signature(broker, signed, &mut entry)?;
+    }
+    kernel_events::add(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
     for (id, counters) in &batch.counters {
         let Some(run) = broker.runs.get(*id) else { continue };
         add_counters(broker, &run, counters, &mut entry)?;
@@ -164,6 +166,9 @@ fn add_run(
     entry.events.extend(history.interruptions().chain(killed).map(|kind| run.event(kind)));
     entry.events.extend(broker.restore_pause(&run, history.was_paused()));
     entry.events.extend(run.resume_requests(history.requests()));
+    if !run.record().added_floor.is_empty() {
+        floor::tighten(&broker.log, &run, run.record().added_floor.clone(), entry)?;
+    }
     broker.runs.insert(Arc::clone(&run));
     Ok(Some(run))
 }
@@ -179,81 +184,25 @@ fn check_agent_claim(broker: &Broker, record: RunRecord) -> (RunRecord, Option<K
     (RunRecord { agent: None, ..record }, Some(Kind::RunKilled(Intervention { by })))
 }
 
-fn mark(broker: &Broker, name: &str) -> Result<u64> {
-    broker.log.mark(name).context("cannot read the log")
+fn refusal_event(broker: &Broker, refused: Refused) -> Event {
+    let Refused { uid, parent, attempt, reason, is_reported, unix_nano, skipped } = refused;
+    let by = if is_reported { "caller" } else { "enforcer" }.into();
+    let kind = Kind::RunRefused(proto::RunRefused {
+        command: attempt.command,
+        workspace: attempt.workspace,
+        reason,
+        by,
+        skipped,
+    });
+    let event = match parent.and_then(|parent| broker.runs.get(parent)) {
+        Some(parent) => parent.event(kind),
+        None => user_event(uid, kind),
+    };
+    Event { time_unix_nano: unix_nano, ..event }
 }
 
-/// Adds the kernel's events that are not logged yet. `in_order` continues from the last batch, and `ahead` holds later
-/// events that the enforcer has read ahead for a run that someone waits for.
-fn add_kernel_events(
-    broker: &Broker,
-    ring: u64,
-    in_order: &[RawEvent],
-    ahead: &[RawEvent],
-    entry: &mut LogEntry,
-) -> Result<()> {
-    let Some(last) = in_order.last() else { return Ok(()) };
-    let logged = if mark(broker, marks::RING)? == ring { mark(broker, marks::RING_POSITION)? } else { 0 };
-    entry.marks.push((marks::RING.into(), Some(ring)));
-    entry.marks.push((marks::RING_POSITION.into(), Some(last.position.max(logged))));
-    let boot_unix_nano = clock::now_unix_nano().saturating_sub_unsigned(clock::since_boot_nanos());
-    entry.events.reserve(in_order.len() + ahead.len());
-    let mut marked_ahead = BTreeMap::new();
-    let mut run: Option<Arc<Run>> = None;
-    let mut explain_time: BTreeMap<u32, Duration> = BTreeMap::new();
-    for raw in in_order.iter().chain(ahead).filter(|raw| raw.position > logged) {
-        let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
-        let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
-        run = run.filter(|run| of_record(run.record())).or_else(|| broker.runs.find(of_record));
-        // The enforcer's own probes belong to no run.
-        let Some(run) = &run else { continue };
-        if raw.position <= run.logged_ahead.load(Ordering::Relaxed) || run.is_end_logged.load(Ordering::Relaxed) {
-            continue;
-        }
-        if raw.position > last.position {
-            marked_ahead.insert(run.record().id, raw.position);
-        }
-        if is_about_a_staged_file(run, &record, name) {
-            continue;
-        }
-        let spent = explain_time.entry(run.record().uid).or_default();
-        let start = Instant::now();
-        let explained = explain(run, &record, name, *spent > EXPLAIN_TIME_PER_USER);
-        *spent += start.elapsed();
-        let kind = match explained {
-            Some(Explained::Allowed(allowed)) => Kind::KernelAllowed(allowed),
-            Some(Explained::Denied {
-                requester: Requester { process, call_id, command_pid, .. },
-                refusal,
-                quiet,
-                recoverable,
-            }) => {
-                if !quiet {
-                    let seen = Observation::Denied { origin: record.origin, refusal: refusal.clone(), recoverable };
-                    run.context.observe(Duration::from_nanos(record.time_nanos), seen);
-                }
-                Kind::KernelDenied(proto::KernelDenied {
-                    process,
-                    denial: Some(refusal.into()),
-                    quiet,
-                    call_id,
-                    command_pid,
-                })
-            }
-            None => {
-                let denied = u64::from(record.flags & Record::DENIED != 0);
-                Kind::EventsLost(proto::EventsLost { denied, allowed: 1 - denied })
-            }
-        };
-        entry.events.push(Event {
-            time_unix_nano: boot_unix_nano.saturating_add_unsigned(record.time_nanos),
-            ..run.event(kind)
-        });
-    }
-    for (id, position) in marked_ahead {
-        entry.marks.push((marks::of_run(id, marks::AHEAD), Some(position)));
-    }
-    Ok(())
+fn mark(broker: &Broker, name: &str) -> Result<u64> {
+    broker.log.mark(name).context("cannot read the log")
 }
 
 /// Adds events for the counters that have grown since the totals in the run's marks.

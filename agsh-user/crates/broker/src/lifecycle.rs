@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{self, Event, RequestChanged, RunEnded, UncleanStop};
+use agsh_api::proto::{self, Event, RequestChanged, RunEnded, ServiceStopped, UncleanStop};
 use agsh_api::render;
 use agsh_audit::{Error, Log};
 use agsh_ipc::ending::Reason;
@@ -57,10 +57,14 @@ fn close(history: &History) -> Vec<Event> {
     kinds.map(|kind| Event { kind: Some(kind), ..blank.clone() }).collect()
 }
 
-pub(crate) async fn stop(log: &Log, is_clean: bool) {
-    if is_clean {
+/// `reason` is set for a clean stop.
+pub(crate) async fn stop(log: &Log, reason: Option<&str>, live_runs: usize) {
+    if let Some(reason) = reason {
+        let stopped = ServiceStopped { reason: reason.into(), live_runs: live_runs.try_into().unwrap_or(u32::MAX) };
         // If this write fails, the next broker reports an unclean stop.
-        let _ = log.append_with(Vec::new(), vec![(marks::RUNNING.into(), None)]).await;
+        let _ = log
+            .append_with(vec![user_event(0, Kind::ServiceStopped(stopped))], vec![(marks::RUNNING.into(), None)])
+            .await;
     }
     if let Err(error) = log.sync() {
         tracing::error!("cannot sync the log: {error}");

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{LendRequest, SecretChanged, SupplyRequest, SupplyResponse, ValueWanted};
 use agsh_api::secret::Secret;
+use agsh_base::text::quoted;
 use agsh_egress::MAX_LOANS;
 use agsh_ipc::run::RunId;
 use tokio::sync::mpsc;
 
 use crate::control::{ControlApi, run_to_completion};
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::principal::Principal;
 use crate::run::Run;
 

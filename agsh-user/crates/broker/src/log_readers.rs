@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use agsh_api::proto::VerifyResponse;
-use agsh_audit::{Error, Log};
+use agsh_audit::{Error, Log, PublicKey};
 use agsh_base::error::Context as _;
 use agsh_base::sync::lock;
 use tokio::sync::{Semaphore, mpsc};
@@ -71,10 +71,14 @@ impl LogReaders {
         .await
     }
 
-    /// Verifies the log's hash chain and, if `expected` is given, that the event with that number has that hash.
-    pub(crate) async fn verify(&self, expected: Option<(u64, [u8; 32])>) -> Result<VerifyResponse, ControlError> {
+    /// Verifies the log's hash chain, its signatures by `key` and, if `expected` is given, that the event with that number has that hash.
+    pub(crate) async fn verify(
+        &self,
+        expected: Option<(u64, [u8; 32])>,
+        key: Option<PublicKey>,
+    ) -> Result<VerifyResponse, ControlError> {
         let log = self.log.clone();
-        run_blocking(&self.verifications, move || log.verify(expected)).await
+        run_blocking(&self.verifications, move || log.verify(expected, key.as_ref())).await
     }
 }
 

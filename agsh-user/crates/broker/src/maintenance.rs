@@ -1,5 +1,5 @@
-//! The broker's periodic work: once a second it checks the disk, applies retention, writes checkpoints and frees
-//! memory.
+//! The broker's periodic work: once a second it checks the disk, applies retention, writes checkpoints, looks
+//! at the host's policy and frees memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use agsh_api::proto::DiskLow;
 use agsh_api::proto::event::Kind;
 use agsh_api::render;
-use agsh_audit::Error;
+use agsh_audit::{Error, Log};
 use agsh_sys::memory;
 
 use crate::broker::Broker;
@@ -39,7 +39,8 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
         // These run in sequence, since a checkpoint must not be made while retention prunes.
         let enforced = pruner.enforce(&broker).await;
         let checkpointed = write_checkpoints(&broker).await;
-        let error = enforced.and(checkpointed).err().map(|error| error.to_string()).unwrap_or_default();
+        let watched = broker.policy_watch.check(&broker.home, &broker.log).await;
+        let error = enforced.and(checkpointed).and(watched).err().map(|error| error.to_string()).unwrap_or_default();
         if !error.is_empty() && error != last_error {
             tracing::error!("in the upkeep of the log: {error}");
         }
@@ -49,6 +50,22 @@ pub(crate) async fn run(broker: Arc<Broker>, mut pruner: Pruner) {
             memory::trim_heap();
         }
         tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+/// Keeps the log's search index up to date, except while the disk is low on space.
+pub(crate) async fn keep_indexed(log: Log) {
+    let mut next = 0;
+    loop {
+        let log = log.clone();
+        let extend = move || {
+            (log.space().is_ok_and(|space| !space.is_low()) && log.extend_index(&mut next).unwrap_or(true), next)
+        };
+        let Ok((has_more, after)) = tokio::task::spawn_blocking(extend).await else { return };
+        if !has_more || after == next {
+            tokio::time::sleep(INTERVAL).await;
+        }
+        next = after;
     }
 }
 

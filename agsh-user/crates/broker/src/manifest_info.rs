@@ -26,10 +26,12 @@ pub(crate) struct ManifestCache(Mutex<Option<Arc<ManifestInfo>>>);
 impl ManifestCache {
     pub(crate) fn describe(&self, sealed: &SealedManifest) -> Result<Arc<ManifestInfo>> {
         let mut latest = lock(&self.0);
-        if let Some(same) = latest.as_ref().filter(|latest| latest.evaluator.sealed() == sealed) {
+        if let Some(same) =
+            latest.as_ref().filter(|latest| latest.evaluator.observed().unwrap_or(&latest.evaluator).sealed() == sealed)
+        {
             return Ok(Arc::clone(same));
         }
-        let evaluator = Evaluator::new(sealed.clone()).context("cannot read the run's manifest")?.into();
+        let evaluator = Evaluator::in_force(sealed.clone()).context("cannot read the run's manifest")?.into();
         let redacted = redacted::canonical(sealed);
         let exact_sha256 = sha256_hex(sealed.canonical());
         let described = ManifestInfo { evaluator, sha256: sha256_hex(&redacted), redacted, exact_sha256 };

@@ -10,6 +10,10 @@ pub(crate) const RING_POSITION: &str = "ring.position";
 pub(crate) const RUNNING: &str = "running";
 /// The prefix of the marks that store retention's clock.
 pub(crate) const CLOCK: &str = "clock.";
+/// The time of the latest signature on the log.
+pub(crate) const SIGNED: &str = "signed";
+/// The prefix of the marks that have, for each file of the host's policy, a hash of what was last logged of it.
+pub(crate) const POLICY: &str = "policy.";
 /// The prefix of all marks that belong to a run.
 pub(crate) const RUNS: &str = "run.";
 
@@ -22,6 +26,8 @@ pub(crate) const SPENT_BY_ENDED_CHILDREN: [&str; 2] = ["bygone_calls", "bygone_t
 /// A run's marks: how many lost events have been reported in the log so far.
 pub(crate) const LOST_DENIED: &str = "lost_denied";
 pub(crate) const LOST_ALLOWED: &str = "lost_allowed";
+/// A run's mark: how many of the lists that the floor has added are in the log.
+pub(crate) const ADDED_FLOOR: &str = "added_floor";
 /// The prefix of the marks that make up a run's checkpoint.
 pub(crate) const CHECKPOINT: &str = "checkpoint.";
 

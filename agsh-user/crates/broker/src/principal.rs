@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 
 use agsh_audit::Filter;
 use agsh_base::error::Context as _;
+use agsh_base::text::quoted;
 use agsh_ipc::run::RunRecord;
 use nix::unistd::{Gid, Group, User, getgrouplist};
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 
 /// The group whose members may read every user's events.
 const AUDITORS: &str = "agsh-auditors";

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use agsh_api::agent_socket::BUSY;
 use agsh_api::proto::event::Kind;
@@ -18,6 +18,7 @@ use agsh_redact::RunRedaction;
 use agsh_verbs::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
+use crate::execs::Execs;
 use crate::requests::run_state::RunRequests;
 use crate::usage_source::UsageSource;
 
@@ -53,6 +54,7 @@ pub(crate) struct Run {
     /// One permit for each call in progress.
     pub call_slots: Semaphore,
     pub request_bytes: Semaphore,
+    pub execs: Mutex<Execs>,
 }
 
 impl Run {
@@ -85,7 +87,7 @@ impl Run {
         Event {
             run_id: record.id.to_string(),
             uid: record.uid,
-            enforcement: record.tier.name().into(),
+            enforcement: record.enforcement().into(),
             scope: record.scope.clone(),
             kind: Some(kind),
             ..Event::default()
@@ -133,7 +135,7 @@ impl Run {
             user: record.user.clone(),
             command: self.redaction.command.clone(),
             workspace: text::from_os(&record.sealed.workspace),
-            enforcement: record.tier.name().into(),
+            enforcement: record.enforcement().into(),
             manifest_sha256: self.manifest_sha256.clone(),
             started_unix_nano: record.started_unix_nano,
             scope: self.redaction.scope.clone(),

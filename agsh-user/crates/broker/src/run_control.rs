@@ -7,11 +7,12 @@ use std::time::Duration;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event, Intervention};
 use agsh_audit::{Error, Filter, Log};
+use agsh_base::text::quoted;
 use agsh_ipc::batch::FromBroker;
 use agsh_ipc::run::{RunId, RunRecord};
 
 use crate::control::ControlApi;
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::principal::{Principal, Scope};
 use crate::run::Run;
 use crate::search::Words;

@@ -22,6 +22,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use crate::broker::Broker;
 use crate::enforcer_client::EnforcerClient;
+use crate::observing;
 use crate::requests::service::Requests;
 use crate::run::Run;
 
@@ -76,7 +77,7 @@ impl EgressBackend for EgressOwner {
         Some(Arc::clone(&self.run.upgrade()?.tokens))
     }
 
-    async fn log(&self, kind: Kind) -> Result<(), Error> {
+    async fn log(&self, mut kind: Kind) -> Result<(), Error> {
         let run = self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?;
         // The model is refused to a damaged run, because its remaining token budget is unknown.
         if let Some(damage) = run.damage.get()
@@ -88,6 +89,9 @@ impl EgressBackend for EgressOwner {
             Kind::ModelCall(call) => call.was_charged(),
             other => matches!(other, Kind::HttpResponse(_)),
         };
+        if let Some(manifest) = run.context.evaluator().observed() {
+            observing::mark_egress(&mut kind, manifest);
+        }
         let event = run.event(kind);
         let logged =
             if has_happened { self.log.append_eventually(event).await } else { self.log.append(vec![event]).await };
@@ -98,7 +102,7 @@ impl EgressBackend for EgressOwner {
         let refusal = Refusal::by_rule(action, decision);
         if report && let Some(run) = self.run.upgrade() {
             let origin = Requester::current().origin.unwrap_or(ANY_ORIGIN);
-            let denied = Observation::Denied { origin, refusal: refusal.clone(), recoverable: false };
+            let denied = Observation::Denied { origin, refusal: Box::new(refusal.clone()), recoverable: false };
             run.context.observe(clock::since_boot(), denied);
         }
         refusal.into()

@@ -1,7 +1,7 @@
 //! Builds a live run's state from the enforcer's record, and connects it to the broker's services.
 
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use agsh_api::agent_socket::MAX_CALLS_AT_ONCE;
 use agsh_base::error::{Context as _, Result};
@@ -70,5 +70,6 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         call_slots: Semaphore::new(MAX_CALLS_AT_ONCE),
         request_bytes: Semaphore::new(MAX_MESSAGE_BYTES),
+        execs: Mutex::default(),
     }))
 }

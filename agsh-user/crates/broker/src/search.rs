@@ -84,7 +84,7 @@ impl EventSearch {
             Show::All => true,
             Show::Verb => verb.is_some(),
             Show::Report => verb.is_some_and(|verb| verb == "report"),
-            Show::Denial => is_denial,
+            Show::Denial => is_denial || event.kind.as_ref().is_some_and(|kind| kind.would_deny().is_some()),
         }
     }
 

@@ -6,9 +6,10 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, RemoveSecretRequest, SecretChanged, SetSecretRequest};
 use agsh_api::secret::Secret;
 use agsh_base::error::Context as _;
+use agsh_base::text::quoted;
 
 use crate::control::ControlApi;
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::log_entry::user_event;
 use crate::principal::{Principal, Scope};
 

@@ -22,7 +22,7 @@ use crate::broker::Broker;
 use crate::control::ControlApi;
 use crate::ingest::{self, PendingBatch};
 use crate::retention::Pruner;
-use crate::{agent_door, lifecycle, maintenance};
+use crate::{agent_door, lifecycle, maintenance, signing};
 
 /// Runs the broker until the enforcer closes the socket `enforcer`, on which it has sent `init` with `fds`.
 /// `open_human_door` is called only once every live run is known,
@@ -74,6 +74,8 @@ pub async fn serve(
     };
     let maintain = async {
         let _ = broker.runs_restored.subscribe().wait_for(|&restored| restored).await;
+        tokio::spawn(maintenance::keep_indexed(broker.log.clone()));
+        tokio::spawn(signing::keep_signed(Arc::clone(&broker)));
         tokio::spawn(maintenance::run(Arc::clone(&broker), pruner)).await
     };
     let idle = settings.idle_seconds.map(Duration::from_secs);
@@ -81,7 +83,13 @@ pub async fn serve(
         stop = receive_batches(&broker, &mut from_enforcer, start, live, idle, open_doors) => stop?,
         maintained = maintain => return maintained.context("cannot maintain the log"),
     };
-    lifecycle::stop(&broker.log, stop != Stop::Unclean).await;
+    let reason = match stop {
+        Stop::Ordered => Some("stopped"),
+        Stop::Idle => Some("idle"),
+        Stop::Unclean => None,
+    };
+    lifecycle::stop(&broker.log, reason, broker.runs.live().len()).await;
+    broker.wait_for_exporters().await;
     if stop == Stop::Idle {
         // The enforcer exits too or, if it has new events after all, starts another broker.
         let _ = broker.enforcer.outbox.send(FromBroker::Idle);

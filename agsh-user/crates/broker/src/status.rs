@@ -49,7 +49,7 @@ impl ControlApi {
         let mut runs = BTreeMap::from([("bpf", 0), ("landlock", 0)]);
         let mut pending = 0;
         for run in self.0.runs.live() {
-            *runs.entry(run.record().tier.name()).or_default() += 1;
+            *runs.entry(run.record().enforcement()).or_default() += 1;
             pending += run.requests.all.borrow().iter().filter(|request| request.status == PENDING).count();
         }
         page.family("runs", "Live runs.", labelled("enforcement", runs));
@@ -105,6 +105,10 @@ impl Page {
         self.family("events_total", "Events logged.", labelled("kind", &counts.events));
         self.single("events_lost_total", "Decisions that were counted and not reported.", counts.lost);
         self.family("denials_total", "Denials, but for quiet ones.", labelled("operation", &counts.denials));
+        let by_source = labelled("source", &counts.denials_by_source);
+        self.family("denials_by_source_total", "The same denials, by what they come from.", by_source);
+        let observed = labelled("operation", &counts.observed);
+        self.family("would_deny_total", "What runs that observe would have been denied.", observed);
         let calls =
             counts.calls.iter().map(|((verb, end), count)| (format!("verb=\"{verb}\",outcome=\"{end}\""), count));
         self.family("calls_total", "Verb calls that have ended.", calls);

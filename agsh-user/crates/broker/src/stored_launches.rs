@@ -8,6 +8,7 @@ use agsh_api::proto::Terms;
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::home::Home;
 use agsh_base::text;
+use agsh_base::text::quoted;
 use agsh_ipc::launch::{Launch, Reply, Request, SILENCE_TIMEOUT, StoredLaunchAction};
 use agsh_ipc::run::RunId;
 use agsh_ipc::unattended::{LauncherCommand, Report};
@@ -16,7 +17,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::mpsc;
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::principal::Principal;
 
 /// How many words of a command [`Terms`] shows. The log gets the whole command when it runs.
@@ -48,7 +49,7 @@ pub(crate) fn terms(launch: &Launch) -> Terms {
         command: launch.command.iter().take(MAX_SHOWN_ARGUMENTS).map(|word| text::clip(word)).collect(),
         workspace: text::from_os(&launch.sealed.workspace),
         manifest_sha256: redacted::sha256(&launch.sealed),
-        enforcement: launch.tier.name().into(),
+        enforcement: launch.tier.enforcement(&launch.sealed).into(),
         identity: launch.agent.as_ref().map(|agent| agent.name.clone()).unwrap_or_default(),
     }
 }

@@ -57,8 +57,12 @@ impl Summary {
         let through = *log.committed().borrow();
         let mut summary = Self::starting_point(log, run_id)?;
         let kinds = Kind::NAMES.iter().filter(|kind| !STATELESS_KINDS.contains(kind)).map(ToString::to_string);
-        let filter =
-            Filter { from_seq: summary.through + 1, run_id: Some(run_id.into()), uid: None, kinds: kinds.collect() };
+        let filter = Filter {
+            from_seq: summary.through + 1,
+            run_id: Some(run_id.into()),
+            kinds: kinds.collect(),
+            ..Filter::default()
+        };
         let damaged = for_each_event(log, filter, through, |event| {
             summary.add(event);
             true

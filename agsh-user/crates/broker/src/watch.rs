@@ -5,11 +5,12 @@ use std::collections::{BTreeSet, HashMap};
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event};
 use agsh_audit::{Error, Filter, Log};
-use agsh_ipc::run::RunId;
+use agsh_base::text::quoted;
+use agsh_ipc::run::{OBSERVING, RunId};
 use prost::Message as _;
 
 use crate::control::ControlApi;
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::log_readers::EventStream;
 use crate::principal::{Principal, Scope};
 use crate::run_control::{run_from_start_event, with_ending};
@@ -133,12 +134,15 @@ impl ControlApi {
         let read = move |log: &Log| {
             let mut page = Vec::new();
             let mut bytes = 0;
-            let is_seen = start_of(log, &visible)?.is_some();
+            let start = start_of(log, &visible)?;
+            // What a run that observes would have been denied is among the allowed events.
+            let kinds = kinds(allowed || start.as_ref().is_some_and(|start| start.enforcement == OBSERVING));
             // A call is shown whole if either of its events matches. These are the ends whose starts are yet to come.
             let mut unmatched_ends = HashMap::new();
             let mut matched_calls = BTreeSet::new();
-            log.visit_newest_first(&Filter { kinds: kinds(allowed), ..visible }, through, |event| {
-                if !search.shows(&event) {
+            log.visit_newest_first(&Filter { kinds, ..visible }, through, |event| {
+                let is_routine = matches!(&event.kind, Some(Kind::KernelAllowed(it)) if it.would_deny.is_none());
+                if (is_routine && !allowed) || !search.shows(&event) {
                     return true;
                 }
                 let is_match = search.has_words(&event);
@@ -159,7 +163,7 @@ impl ControlApi {
                 page.push(event);
                 page.len() < PAGE_EVENTS && bytes < PAGE_BYTES
             })?;
-            Ok(is_seen.then_some(page))
+            Ok(start.map(|_| page))
         };
         self.0.readers.read(principal.uid, read).await?.ok_or_else(|| run_not_found(run_id))
     }
@@ -179,8 +183,12 @@ impl ControlApi {
             Err(error) => return Err(error),
         };
         let &Principal { uid, reads_all, approves, .. } = principal;
-        let filter =
-            Filter { from_seq, run_id: None, uid: (!reads_all && !approves).then_some(uid), kinds: kinds(allowed) };
+        let filter = Filter {
+            from_seq,
+            uid: (!reads_all && !approves).then_some(uid),
+            kinds: kinds(allowed),
+            ..Filter::default()
+        };
         let to_updates = move |event: Event| {
             let is_request = matches!(event.kind, Some(Kind::RequestChanged(_)));
             let requests = (is_request && sees_requests).then_some(BoardUpdate::Requests);

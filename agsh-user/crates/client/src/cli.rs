@@ -7,8 +7,8 @@ use agsh_launch::commands::{check, doctor, init, named_agent, plan, run, trust, 
 use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::commands::{
-    agent, audit, board, changes, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp, pause,
-    ps, requests, secret, trigger, undo,
+    agent, attest, audit, board, changes, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp,
+    pause, ps, requests, secret, trigger, undo,
 };
 use crate::grpc_broker::GrpcBroker;
 
@@ -48,7 +48,7 @@ enum Command {
     Init(init::Args),
     /// Accept this project's manifest as it is now, for commands such as `agsh claude`.
     Trust(trust::Args),
-    /// Validate a manifest.
+    /// Validate a manifest, or a host.toml and its roles.
     Check(check::Args),
     /// Explain whether a manifest allows something. Exits with 0 if it does, 1 if not, and 2 on an error.
     Why(why::Args),
@@ -79,6 +79,8 @@ enum Command {
     Secret(secret::Args),
     /// Read and verify the audit log.
     Audit(audit::Args),
+    /// Print a signed in-toto statement of what a run was allowed and what it did.
+    Attest(attest::Args),
     #[command(flatten)]
     Compare(compare::Command),
     /// Check that this host can enforce a manifest, and say how to fix what is missing.
@@ -140,6 +142,7 @@ pub fn main() -> ExitCode {
         Command::Requests(command) => requests::run(command),
         Command::Secret(args) => secret::run(args),
         Command::Audit(args) => audit::run(args),
+        Command::Attest(args) => attest::run(args),
         Command::Compare(command) => compare::run(command),
         Command::Manual(command) => manual::run(command, Cli::command()),
         Command::Doctor(args) => doctor::run(&args),

@@ -29,6 +29,8 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 struct Footer {
     /// The latest denial for each pair of operation and target.
     denials: Vec<Denial>,
+    /// The operation and the target of each thing that a run which observes would have been denied.
+    observed: BTreeSet<String>,
     limits: BTreeSet<String>,
     /// Notices about HTTP responses from which a secret was scrubbed.
     scrubbed: BTreeSet<String>,
@@ -38,14 +40,14 @@ struct Footer {
 }
 
 /// Prints the footer to standard error.
-pub(crate) fn show(home: &Home, Ended { runs, limits, ending, exit_code, passed_over }: &Ended) {
+pub(crate) fn show(home: &Home, Ended { runs, limits, is_observing, ending, exit_code, passed_over }: &Ended) {
     // The log is read through the human door, which refuses callers inside a run.
     if std::env::var_os(RUN_VARIABLE).is_some() {
         return;
     }
     let mut was_killed = false;
     for (index, &run) in runs.iter().enumerate() {
-        let mut footer = Footer::load(home, run, !passed_over.is_empty());
+        let mut footer = Footer::load(home, run, !passed_over.is_empty(), *is_observing);
         // An engine shares its run's time limit and is killed with it, so report each of those only once.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
             footer.limits.remove(&Limit::WallTime.explain(limits));
@@ -62,6 +64,12 @@ pub(crate) fn show(home: &Home, Ended { runs, limits, ending, exit_code, passed_
         }
         if let Some(notice) = passed_over.notice(&footer.programs) {
             print_error(&notice);
+        }
+        for what in footer.observed.iter().take(MAX_SHOWN) {
+            print_error(&format!("the manifest would deny {}", text::clip(what)));
+        }
+        if footer.observed.len() > MAX_SHOWN {
+            print_error(&format!("and more: see `agsh audit tail --denied --run {run}`"));
         }
         let mut harmless = Vec::new();
         if *exit_code == 0 {
@@ -92,23 +100,27 @@ fn left_a_file_unwritten(denial: &Denial) -> bool {
 }
 
 impl Footer {
-    fn load(home: &Home, run: RunId, wants_programs: bool) -> Self {
+    fn load(home: &Home, run: RunId, wants_programs: bool, is_observing: bool) -> Self {
         let mut footer = Self::default();
         // The footer is best effort. If the log cannot be read, it shows only what the worker reported.
         if let Ok(runtime) = tokio::runtime::Builder::new_current_thread().enable_all().build() {
-            let _ =
-                runtime.block_on(async { tokio::time::timeout(TIMEOUT, footer.read(home, run, wants_programs)).await });
+            let _ = runtime.block_on(async {
+                tokio::time::timeout(TIMEOUT, footer.read(home, run, wants_programs, is_observing)).await
+            });
         }
         footer
     }
 
-    async fn read(&mut self, home: &Home, run: RunId, wants_programs: bool) -> anyhow::Result<()> {
+    async fn read(&mut self, home: &Home, run: RunId, wants_programs: bool, is_observing: bool) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
         // Query each group of kinds separately, so that a flood of denials cannot crowd out how the run ended.
         let groups =
             [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]];
-        for kinds in groups.into_iter().chain(wants_programs.then_some(&["kernel_allowed"][..])) {
+        let groups =
+            groups.into_iter().chain(wants_programs.then_some(&["kernel_allowed"][..])).map(|kinds| (kinds, false));
+        for (kinds, denied) in groups.chain(is_observing.then_some((&["kernel_allowed"][..], true))) {
             let request = TailRequest {
+                denied,
                 run_id: run.to_string(),
                 kinds: kinds.iter().map(ToString::to_string).collect(),
                 ..TailRequest::default()
@@ -129,6 +141,7 @@ impl Footer {
             self.denials.retain(|seen| (&seen.operation, &seen.target) != (&denial.operation, &denial.target));
             self.denials.push(denial.clone());
         }
+        self.observed.extend(kind.would_deny().map(|denial| format!("{} of {}", denial.operation, denial.target)));
         match kind {
             Kind::KernelAllowed(allowed) if allowed.operation == "exec" => {
                 self.programs.insert(allowed.target);

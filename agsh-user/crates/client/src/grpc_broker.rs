@@ -53,6 +53,10 @@ impl BrokerClient for GrpcBroker {
         Box::new(GrpcLog { home: home.clone(), may_start_services: false })
     }
 
+    fn read_denials(&self, home: &Home, run: RunId) -> anyhow::Result<agsh_launch::DenialReport> {
+        crate::connection::block_on(crate::denial_report::read(home, run))?
+    }
+
     fn show_footer(&self, home: &Home, ended: &Ended) {
         footer::show(home, ended);
     }

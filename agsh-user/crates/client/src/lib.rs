@@ -7,6 +7,8 @@ mod changes;
 mod cli;
 pub mod commands;
 pub mod connection;
+mod denial_report;
+mod event_filter;
 mod fingerprint;
 mod footer;
 mod grpc_broker;

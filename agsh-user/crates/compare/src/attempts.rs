@@ -9,6 +9,7 @@ use agsh_api::rules::{BUILT_IN, BY_NAME, OWN_SOCKET};
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_manifest::AccessQuery;
+use agsh_policy::network::is_public;
 use agsh_policy::{Endpoint, NO_RULE, address, links};
 use serde_json::Value;
 
@@ -143,7 +144,10 @@ impl<'a> EventReader<'a> {
         target.starts_with('/').then(|| AccessQuery::Path(self.path(target), need))
     }
 
-    fn read_allowed(&mut self, KernelAllowed { process, operation, action, target, rule, .. }: &KernelAllowed) {
+    fn read_allowed(
+        &mut self,
+        KernelAllowed { process, operation, action, target, rule, would_deny, .. }: &KernelAllowed,
+    ) {
         if rule == OWN_SOCKET {
             return;
         }
@@ -158,6 +162,10 @@ impl<'a> EventReader<'a> {
                 {
                     let scheme = if target.starts_with("udp://") { "udp://" } else { "" };
                     self.record(AccessQuery::Connect(format!("{scheme}{name}:{port}")), Verdict::Allowed);
+                    // With that rule, the lookup would have admitted the address.
+                    if would_deny.is_some() && is_public(address) {
+                        return;
+                    }
                 }
             }
             _ => {}

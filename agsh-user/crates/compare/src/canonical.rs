@@ -102,6 +102,7 @@ fn from_form(form: Form) -> Result<SealedManifest, String> {
         engine: None,
         ceiling: None,
         recording: None,
+        observing: None,
         repositories: Vec::new(),
         survey: Survey::default(),
     })

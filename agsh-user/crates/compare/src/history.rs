@@ -48,12 +48,17 @@ impl RunHistory {
     }
 
     pub fn has_kernel_events(&self) -> bool {
-        self.enforcement == "bpf"
+        self.enforcement.starts_with("bpf")
     }
 
     /// Returns whether the run's reads were logged, which needs the BPF tier and `--record`.
     pub fn has_reads(&self) -> bool {
         self.has_kernel_events() && !self.started.recording.is_empty()
+    }
+
+    /// Whether no event has been pruned or lost.
+    pub fn is_whole(&self) -> bool {
+        !self.is_pruned && !self.kinds().any(|(_, kind)| matches!(kind, Kind::EventsLost(_)))
     }
 
     /// Returns a message for each reason why the events may be incomplete.

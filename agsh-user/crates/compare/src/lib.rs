@@ -7,6 +7,7 @@ pub mod canonical;
 pub mod diff;
 mod effects;
 pub mod history;
+pub mod impact;
 pub mod learn;
 pub mod replay;
 mod temp_names;

@@ -170,7 +170,8 @@ impl Resolver {
 
         let (decision, ports) = match purpose {
             Purpose::Question(family) => {
-                if ports.is_empty()
+                let declared = evaluator.observed().unwrap_or(&evaluator).sealed();
+                if declared.ports_of(name).without_tcp(&proxied_ports).is_empty()
                     && self.has_proxy
                     && let Some(gateway) = &self.run.gateway
                     && let Some(http) = proxied(None)

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_common::run::MAX_RUNS;
 use agsh_ipc::launch::{Launch, MAX_COMMAND_BYTES};
+use agsh_ipc::run::{RunId, Tier};
 use agsh_policy::{Host, SealedManifest};
 use agsh_sys::peer::Peer;
 use nix::unistd::{User, geteuid};
@@ -39,8 +40,13 @@ pub(crate) fn look_up_user(uid: u32, sealed: &SealedManifest) -> Result<RunUser>
 }
 
 /// Checks that `peer` may have runs and that the request is within its size limits, and applies the host's policy to
-/// the manifest. Returns the run's user.
-pub(crate) fn check_launch(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch) -> Result<RunUser> {
+/// the manifest. Returns the run's user. `parent` is set for a child or an engine, which has its parent's mode.
+pub(crate) fn check_launch(
+    enforcer: &Enforcer,
+    peer: &Peer,
+    launch: &mut Launch,
+    parent: Option<RunId>,
+) -> Result<RunUser> {
     let own_uid = geteuid();
     if peer.uid == 0 || (own_uid.is_root() && peer.uid == enforcer.broker.uid) {
         return Err(Error::new("a run is never root or the broker's user; name another with --user"));
@@ -55,7 +61,15 @@ pub(crate) fn check_launch(enforcer: &Enforcer, peer: &Peer, launch: &mut Launch
         return Err(Error::new(format!("the scope is over {MAX_SCOPE_BYTES} bytes")));
     }
     let user = look_up_user(peer.uid, &launch.sealed)?;
-    apply_floor_and_ceiling(enforcer, &mut launch.sealed, &user)?;
+    let host = Host::load(&enforcer.home).map_err(Error::wrap)?;
+    host.check_tier(launch.tier == Tier::Bpf).map_err(Error::wrap)?;
+    let asked = launch.sealed.observing;
+    launch.sealed.observing = match parent {
+        Some(parent) => enforcer.record(parent).and_then(|parent| parent.sealed.observing),
+        // A manifest that was not sealed for observing lacks guards for it, and so is enforced.
+        None => asked.and(host.choose_mode(asked, launch.tier == Tier::Bpf).map_err(Error::wrap)?),
+    };
+    host.apply_host_policy(&mut launch.sealed, &user.home, &enforcer.home).map_err(Error::wrap)?;
     Ok(user)
 }
 

@@ -8,10 +8,13 @@ use std::sync::mpsc;
 
 use agsh_base::home::Home;
 use agsh_bpf::{EventRing, Kernel};
-use agsh_ipc::batch::{Batch, BatchKind, Counters, HookFault};
+use agsh_ipc::batch::{Answer, Batch, BatchKind, Counters, HookFault};
 use agsh_ipc::run::{RunId, RunRecord, Tier};
-use agsh_policy::Grant;
+use agsh_ipc::signing::SignedHead;
+use agsh_policy::{Grant, List};
 
+use crate::outside;
+use crate::refusals::Refusals;
 use crate::selection::Selection;
 use crate::watched_run::WatchedRun;
 
@@ -26,8 +29,12 @@ pub(crate) struct Batches {
     syncs: Vec<PendingSync>,
     /// The changes to grants that the broker has not been sent yet.
     regranted: Vec<(RunId, Vec<Grant>)>,
+    floors: Vec<(RunId, Vec<List>)>,
+    pub refusals: Refusals,
+    /// The latest signature on the log, until a broker has been sent it.
+    pub signed: Option<SignedHead>,
     /// The results of the broker's requests that it has not been sent yet.
-    answers: Vec<(u64, Result<(), String>)>,
+    answers: Vec<(u64, Answer)>,
     /// Why the hooks cannot be relied on, for as long as that lasts.
     hook_fault: Option<String>,
     /// The watchdog, if it is waiting for the fault to be logged.
@@ -51,6 +58,8 @@ struct Unacknowledged {
     position: Option<u64>,
     started: Vec<RunId>,
     ended: Vec<RunId>,
+    /// How many of the waiting refusals it had.
+    refusals: usize,
     has_new_fault: bool,
     /// Whether the broker has said that it cannot log the batch for now.
     is_stalled: bool,
@@ -78,9 +87,12 @@ impl Batches {
 
     pub(crate) fn add_grant_change(&mut self, record: &RunRecord) {
         self.regranted.push((record.id, record.grants.clone()));
+        if !record.added_floor.is_empty() {
+            self.floors.push((record.id, record.added_floor.clone()));
+        }
     }
 
-    pub(crate) fn add_answer(&mut self, number: u64, result: Result<(), String>) {
+    pub(crate) fn add_answer(&mut self, number: u64, result: Answer) {
         self.answers.push((number, result));
     }
 
@@ -114,6 +126,7 @@ impl Batches {
         self.syncs.clear();
         self.selection = Selection::default();
         self.regranted.clear();
+        self.floors.clear();
         self.answers.clear();
         self.unacknowledged = None;
         for run in runs {
@@ -155,6 +168,9 @@ impl Batches {
         let mut position = None;
         if has_all_starts {
             batch.regranted = std::mem::take(&mut self.regranted);
+            batch.floors = std::mem::take(&mut self.floors);
+            batch.refused.clone_from(&self.refusals.waiting);
+            batch.signed = self.signed.take();
             batch.answers = std::mem::take(&mut self.answers);
             self.mark_end_positions(runs);
             position = self.add_events(&mut batch, runs);
@@ -184,6 +200,7 @@ impl Batches {
             position,
             started: batch.started.iter().map(|record| record.id).collect(),
             ended: batch.ended.iter().map(|(id, _)| *id).collect(),
+            refusals: batch.refused.len(),
             has_new_fault,
             is_stalled: false,
         });
@@ -196,6 +213,7 @@ impl Batches {
     pub(crate) fn acknowledge(&mut self, runs: &mut [WatchedRun]) -> Vec<RunId> {
         let Some(batch) = self.unacknowledged.take() else { return Vec::new() };
         self.free_ring(batch.position);
+        self.refusals.waiting.drain(..batch.refusals);
         for run in runs.iter_mut().filter(|run| batch.started.contains(&run.record.id)) {
             run.is_logged = true;
             if let Some(launch) = run.on_logged.take() {
@@ -230,7 +248,11 @@ impl Batches {
         };
         let awaited = runs.iter().filter(is_awaited).filter_map(|run| run.record.cgroup_id).collect();
         batch.ring = events.identity;
-        Some(self.selection.fill(&mut events.ring, &awaited, batch))
+        let position = self.selection.fill(&mut events.ring, &awaited, batch);
+        for event in &batch.events {
+            outside::point_to_agsh(event);
+        }
+        Some(position)
     }
 
     /// Answers each sync request whose events have all been sent. Returns the `run` of each of those requests.
@@ -244,7 +266,7 @@ impl Batches {
         };
         let mut synced = Vec::new();
         for sync in self.syncs.extract_if(.., is_complete) {
-            batch.answers.push((sync.number, Ok(())));
+            batch.answers.push((sync.number, Ok(String::new())));
             synced.push(sync.run);
         }
         synced
@@ -284,5 +306,8 @@ fn is_empty(batch: &Batch) -> bool {
         && batch.counters.is_empty()
         && batch.ended.is_empty()
         && batch.regranted.is_empty()
+        && batch.floors.is_empty()
+        && batch.refused.is_empty()
+        && batch.signed.is_none()
         && batch.answers.is_empty()
 }

@@ -8,6 +8,7 @@ use agsh_bpf::probe;
 use agsh_ipc::helper;
 use agsh_ipc::installation::Installation;
 use agsh_ipc::settings::Protocol;
+use agsh_policy::host::files;
 use agsh_settings::flags::Args;
 use agsh_settings::{file, logging};
 use agsh_sys::wipe;
@@ -55,6 +56,7 @@ fn run(args: &Args) -> anyhow::Result<()> {
     }
     if args.check {
         network.check()?;
+        files::list(&home).iter().try_for_each(|path| files::check(&home, path))?;
         return Ok(BrokerProcess::check(&Installation::open()?, &home, &network, &settings)?);
     }
     Ok(serve::serve(home, args.on_demand, network, settings)?)

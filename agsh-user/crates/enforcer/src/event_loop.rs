@@ -18,6 +18,7 @@ use crate::batches::{self, Batches};
 use crate::broker::{self, BrokerProcess};
 use crate::notice::Notice;
 use crate::runtime::Runtime;
+use crate::signer::Signer;
 use crate::state::Enforcer;
 use crate::supervise::Supervisor;
 use crate::watched_run::WatchedRun;
@@ -35,6 +36,7 @@ pub(crate) struct EventLoop<'a> {
     kernel: Option<Arc<Kernel>>,
     supervisor: Supervisor,
     batches: Batches,
+    signer: Signer,
     next_tick: Instant,
     should_stop: bool,
 }
@@ -49,6 +51,7 @@ impl<'a> EventLoop<'a> {
             kernel: None,
             supervisor: Supervisor::new(runs),
             batches: Batches::default(),
+            signer: Signer::open(&enforcer.home, enforcer.settings.retention),
             next_tick: Instant::now(),
             should_stop: false,
         };
@@ -96,6 +99,7 @@ impl<'a> EventLoop<'a> {
                 self.batches.set_ring(events);
             }
             Notice::Started(run) => self.supervisor.runs.push(run),
+            Notice::Refused(refused) => self.batches.refusals.add(refused),
             Notice::GrantsChanged(record) => {
                 self.batches.add_grant_change(&record);
                 if let Some(run) = self.supervisor.get_mut(record.id) {
@@ -112,6 +116,8 @@ impl<'a> EventLoop<'a> {
     fn start_broker(&mut self) -> Result<()> {
         let enforcer = self.enforcer;
         self.batches.reset_for_new_broker(&mut self.supervisor.runs);
+        // The last broker may have died before it logged this, and the next signature will name it.
+        self.batches.signed.clone_from(&self.signer.last);
         let init = BrokerInit {
             live: self.supervisor.runs.iter().map(|run| run.record.id).collect(),
             credentials: broker::read_credentials(),
@@ -220,6 +226,17 @@ impl<'a> EventLoop<'a> {
             }
             FromBroker::Kill(run) => self.supervisor.kill(run),
             FromBroker::Regrant { number, run, change } => self.change_grants(number, run, change),
+            FromBroker::SignHead { number, .. } if self.batches.signed.is_some() => {
+                self.batches.add_answer(number, Err("the last signature is not in the log yet".into()));
+            }
+            FromBroker::SignHead { number, head, is_pruned } => {
+                let signed = self.signer.sign_head(head, is_pruned).map(|signed| self.batches.signed = Some(signed));
+                self.batches.add_answer(number, signed.map(|()| String::new()).map_err(|error| error.to_string()));
+            }
+            FromBroker::SignStatement { number, statement } => {
+                self.batches
+                    .add_answer(number, self.signer.sign_statement(&statement).map_err(|error| error.to_string()));
+            }
             FromBroker::AllowAddresses(request) => {
                 if let Some(kernel) = &self.kernel
                     && let Err(error) = gateway::allow_addresses(self.enforcer, kernel, &request)
@@ -234,7 +251,8 @@ impl<'a> EventLoop<'a> {
     fn change_grants(&mut self, number: u64, run: RunId, change: Change) {
         let enforcer = Arc::clone(self.enforcer);
         let work = move || {
-            let result = grants::change(&enforcer, run, change).map_err(|error| error.to_string());
+            let result =
+                grants::change(&enforcer, run, change).map(|()| String::new()).map_err(|error| error.to_string());
             enforcer.notify(Notice::Answered(number, result));
         };
         if let Err(error) = std::thread::Builder::new().spawn(work) {

@@ -74,12 +74,14 @@ pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &Al
     let now = clock::since_boot_nanos();
     let until = now + request.seconds.min(MAX_ADMIT_SECONDS) * 1_000_000_000;
     let ports_in = |sealed: &SealedManifest| sealed.ports_of(&request.name).without_tcp(&request.proxied_ports);
-    let own_ports = ports_in(&record.sealed);
+    let sealed = if record.added_floor.is_empty() { &record.sealed } else { &record.with_current_floor() };
+    let observed = sealed.ports_observed_by_name(&request.name).without_tcp(&request.proxied_ports);
+    let own_ports = ports_in(sealed).with(observed);
 
     // Each source is a set of ports, the time at which they close, and whether they come from a grant.
     let mut sources = Vec::new();
     for grant in record.grants_at(now) {
-        let granted_ports = ports_in(&record.sealed.widened([&grant.requested])).without(&own_ports);
+        let granted_ports = ports_in(&sealed.widened([&grant.requested])).without(&own_ports);
         sources.push((granted_ports, until.min(grant.until_nanos), true));
     }
     sources.push((own_ports, until, false));

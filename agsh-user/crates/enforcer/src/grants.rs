@@ -54,12 +54,13 @@ pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<(
     Ok(())
 }
 
-/// Commits the record of each run with grants again, since earlier services may have died between recording a change
+/// Commits the record of each run with grants or a newer floor again, since earlier services may have died between recording a change
 /// and installing its tables. Runs of the bpf tier are left out while the programs are not loaded.
 pub(crate) fn finish_interrupted_changes(enforcer: &Enforcer) {
     let is_loaded = lock(&enforcer.kernel).is_some();
     let runs: Vec<_> = lock(&enforcer.live).values().cloned().collect();
-    for run in runs.iter().filter(|run| !run.grants.is_empty() && (run.cgroup_id.is_none() || is_loaded)) {
+    let has_changed = |run: &RunRecord| !run.grants.is_empty() || !run.added_floor.is_empty();
+    for run in runs.iter().filter(|run| has_changed(run) && (run.cgroup_id.is_none() || is_loaded)) {
         let user = enforcer.user_state(run.uid);
         let _guard = lock(&user.grants_lock);
         if let Some(current) = enforcer.record(run.id) {
@@ -126,7 +127,7 @@ fn effective_expiry(enforcer: &Enforcer, child: &RunRecord, grant: &Grant, now: 
 
 /// Commits a record that may have fewer rights than before, and then shortens or revokes the grants of its descendants
 /// that depended on those rights. A run whose record cannot be committed is killed.
-fn commit_narrowed(enforcer: &Enforcer, record: RunRecord) {
+pub(crate) fn commit_narrowed(enforcer: &Enforcer, record: RunRecord) {
     let id = record.id;
     if let Err(error) = commit(enforcer, record) {
         tracing::error!("ending run {id}, since a grant cannot be withdrawn: {error}");
@@ -174,7 +175,8 @@ pub(crate) fn install_tables(enforcer: &Enforcer, record: &RunRecord) -> Result<
     let now = clock::since_boot_nanos();
     let mounts = Mounts::parse(&record.mountinfo).map_err(Error::wrap)?;
     let table_at = |nanos| {
-        let widened = record.sealed.widened(record.grants_at(nanos).into_iter().map(|grant| &grant.requested));
+        let widened =
+            record.with_current_floor().widened(record.grants_at(nanos).into_iter().map(|grant| &grant.requested));
         compile::compile(&widened, &mounts).map_err(Error::wrap)
     };
     let mut expiries: Vec<_> =

@@ -91,7 +91,7 @@ fn start(
     let (callers_end, control) = UnixStream::pair().context("cannot create a socket pair")?;
 
     // 1. Check the request, and apply the host's policy to its manifest.
-    let user = admission::check_launch(enforcer, peer, &mut launch)?;
+    let user = admission::check_launch(enforcer, peer, &mut launch, parent.as_ref().map(|parent| parent.origin.run))?;
     let Launch { sealed, tier, command, scope, agent, terminal, is_engine } = launch;
     let kernel = match tier {
         Tier::Bpf => Some(enforcer.reliable_kernel()?),
@@ -164,6 +164,7 @@ fn start(
         grants: Vec::new(),
         gateway: gateway.clone(),
         default_limits,
+        added_floor: Vec::new(),
     };
     let logged = register(enforcer, caller, record, private_directories, parent)?;
     guard.is_handed_over = true;

@@ -8,6 +8,7 @@
 //! - The main thread, in `event_loop`. It owns the broker and the live runs. `batches` reports to the broker, and
 //!   `supervise` ends runs and cleans up after them. Other threads reach it with a `Notice`.
 //! - One for each change to a run's grants, in `grants`.
+//! - One that applies changes to `host.toml`, in `host_watch`.
 //! - The watchdog's, in `hook_faults`, on a kernel where `bpf` is not an active LSM.
 #![forbid(unsafe_code)]
 
@@ -22,16 +23,20 @@ mod event_loop;
 mod gateway;
 mod grants;
 mod hook_faults;
+mod host_watch;
 mod launch;
 mod listeners;
 mod live_runs;
 mod notice;
+mod outside;
 mod pause;
+mod refusals;
 mod replies;
 mod requests;
 mod runtime;
 mod selection;
 mod serve;
+mod signer;
 mod state;
 mod stored_launches;
 mod supervise;

@@ -15,18 +15,19 @@ use agsh_bpf::{attachment, self_test};
 use agsh_ipc::capacity::Capacity;
 use agsh_ipc::check::Check;
 use agsh_ipc::host_checks;
-use agsh_ipc::launch::{Reply, Request, StoredLaunchAction};
+use agsh_ipc::launch::{Attempt, Reply, Request, Spawn, StoredLaunchAction};
 use agsh_ipc::refusal::Refusal;
-use agsh_ipc::run::RunRecord;
+use agsh_ipc::run::{RunId, RunRecord};
 use agsh_sys::peer::Peer;
 use agsh_sys::wire;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{getsockopt, sockopt};
 
 use crate::launch::{self, Caller};
+use crate::notice::Notice;
 use crate::replies::{NotStarted, Response, check_caller_waits, with_heartbeat};
 use crate::state::Enforcer;
-use crate::{caller_view, children, stored_launches, user_helpers};
+use crate::{caller_view, children, refusals, stored_launches, user_helpers};
 
 /// How many of one user's requests are served at once. Each takes a thread.
 const MAX_REQUESTS_PER_USER: usize = 256;
@@ -115,10 +116,26 @@ fn handle_from_run(
 ) -> Result<Vec<Response>, NotStarted> {
     // This check comes before any read, so that a run without the verb cannot reach root's parser.
     children::check_may_spawn(&parent)?;
-    let spawn = wire::receive_at_most(caller.connection, MAX_SPAWN_BYTES).context("cannot read the request")?;
+    let spawn: Spawn = wire::receive_at_most(caller.connection, MAX_SPAWN_BYTES).context("cannot read the request")?;
     check_caller_waits(caller.connection)?;
-    let (launch, parent) = children::prepare(enforcer, &caller.peer, parent, spawn)?;
-    launch::start_with_engine(enforcer, caller, launch, Some(parent))
+    log_if_refused(enforcer, caller, Some(parent.id), Attempt::new(&spawn.command, &spawn.workspace), || {
+        let (launch, parent) = children::prepare(enforcer, &caller.peer, parent, spawn)?;
+        launch::start_with_engine(enforcer, caller, launch, Some(parent))
+    })
+}
+
+fn log_if_refused(
+    enforcer: &Enforcer,
+    caller: &Caller<'_>,
+    parent: Option<RunId>,
+    attempt: Attempt,
+    start: impl FnOnce() -> Result<Vec<Response>, NotStarted>,
+) -> Result<Vec<Response>, NotStarted> {
+    let started = start();
+    if let Err(NotStarted::Refused(reason)) = &started {
+        enforcer.notify(Notice::Refused(refusals::describe(caller.peer.uid, parent, attempt, reason, false)));
+    }
+    started
 }
 
 fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Response>, NotStarted> {
@@ -138,8 +155,15 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
         Request::StoredLaunch { uid, id, action } => Ok(vec![stored_launches::serve(enforcer, peer, uid, id, action)?]),
         Request::ReadChanges { uid } => Ok(vec![user_helpers::start_changes_reader(enforcer, peer, uid)?]),
         Request::Launch(launch) => {
-            caller_view::check(peer, &launch.sealed)?;
-            launch::start_with_engine(enforcer, caller, *launch, None)
+            log_if_refused(enforcer, caller, None, Attempt::new(&launch.command, &launch.sealed.workspace), || {
+                caller_view::check(peer, &launch.sealed)?;
+                launch::start_with_engine(enforcer, caller, *launch, None)
+            })
+        }
+        Request::ReportRefusal { attempt, reason } => {
+            let attempt = Attempt::new(&attempt.command, attempt.workspace.as_ref());
+            enforcer.notify(Notice::Refused(refusals::describe(peer.uid, None, attempt, &reason, true)));
+            Ok(vec![Response::new(Reply::Done)])
         }
     }
 }

@@ -26,7 +26,7 @@ use crate::state::Enforcer;
 use crate::watchdog::Watchdog;
 use crate::watched_run::WatchedRun;
 use crate::zygote::Zygote;
-use crate::{grants, hook_faults, requests};
+use crate::{grants, hook_faults, host_watch, requests};
 
 /// Runs the services until SIGTERM or SIGINT, or until they are idle. Runs go on without them, and stay confined. With
 /// `on_demand`, nothing is loaded into the kernel until a run of the bpf tier needs it.
@@ -86,6 +86,7 @@ pub(crate) fn serve(home: Home, on_demand: bool, network: Network, mut settings:
         enforcer.load_kernel_or_log();
     }
     grants::finish_interrupted_changes(&enforcer);
+    host_watch::start(&enforcer)?;
 
     let adopted = records.into_iter().map(|record| WatchedRun::adopt(record, &enforcer.home)).collect();
     let event_loop = EventLoop::start(&enforcer, &runtime, adopted)?;

@@ -99,7 +99,7 @@ impl LaunchStore {
 /// Stores a launch for the user of `peer`, and returns the id by which the broker can claim it.
 pub(crate) fn store(enforcer: &Enforcer, peer: &Peer, mut stored: StoredLaunch) -> Result<RunId> {
     // The launch is also checked each time that it is used, against the floor and the ceiling of that time.
-    let user = admission::check_launch(enforcer, peer, &mut stored.launch)?;
+    let user = admission::check_launch(enforcer, peer, &mut stored.launch, None)?;
     if serde_json::to_vec(&stored).context("cannot encode the stored launch")?.len() > MAX_BYTES {
         return Err(Error::new(format!("the manifest, command and variables to keep are over {MAX_BYTES} bytes")));
     }

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use agsh_policy::{Grant, HostName};
+use agsh_policy::{Grant, HostName, List};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::ending::Ending;
+use crate::launch::Attempt;
 use crate::limit::Limit;
 use crate::run::{RunId, RunRecord};
 use crate::settings::Settings;
+use crate::signing::{Link, SignedHead};
 
 /// The enforcer's second message to a new broker, after the [`Network`](crate::settings::Network). It carries the
 /// listeners of the human door and the agent door, in that order.
@@ -33,6 +35,11 @@ pub struct Batch {
     pub started: Vec<RunRecord>,
     /// Each run whose grants have changed, with all the grants that it has after the change.
     pub regranted: Vec<(RunId, Vec<Grant>)>,
+    /// Each run to which the host's floor has added lists, with all of them.
+    pub floors: Vec<(RunId, Vec<List>)>,
+    pub refused: Vec<Refused>,
+    /// The latest signature on the log, if this broker has not been sent it.
+    pub signed: Option<SignedHead>,
     /// Identifies the ring buffer that the events came from. A new ring buffer starts its positions again.
     pub ring: u64,
     /// The next events of the ring buffer, in order.
@@ -46,8 +53,25 @@ pub struct Batch {
     pub hook_fault: Option<HookFault>,
     /// Replies to the broker's requests, by request number: the result of each [`FromBroker::Regrant`], and `Ok` for
     /// each [`FromBroker::Sync`] whose events have all been sent.
-    pub answers: Vec<(u64, Result<(), String>)>,
+    pub answers: Vec<(u64, Answer)>,
     pub kind: BatchKind,
+}
+
+/// The text is empty, except in the answer to [`FromBroker::SignStatement`].
+pub type Answer = Result<String, String>;
+
+/// A run that was not started.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Refused {
+    pub uid: u32,
+    pub parent: Option<RunId>,
+    pub attempt: Attempt,
+    pub reason: String,
+    /// Whether this is the caller's own word.
+    pub is_reported: bool,
+    pub unix_nano: i64,
+    /// How many of the user's earlier refusals were dropped.
+    pub skipped: u64,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -115,6 +139,18 @@ pub enum FromBroker {
         number: u64,
         run: RunId,
         change: Change,
+    },
+    /// Signs the log's head. The signature comes in [`Batch::signed`], with the answer or before it.
+    SignHead {
+        number: u64,
+        head: Link,
+        /// It counts only for the log's first signature, since retention may have been set before that.
+        is_pruned: bool,
+    },
+    /// Signs an in-toto statement for a DSSE envelope. The answer is the key's id, a space, and the signature in hex.
+    SignStatement {
+        number: u64,
+        statement: String,
     },
 }
 

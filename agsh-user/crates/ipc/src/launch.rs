@@ -1,9 +1,10 @@
 //! The requests on the enforcer's launch and spawn sockets, and its replies.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use agsh_base::text;
 use agsh_policy::{Recording, SealedManifest};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,31 @@ pub enum Request {
     /// Starts the helper of [`crate::changes`] as the user `uid`. Only the broker may send this. The reply is
     /// [`Reply::Done`], and carries the socket to that process.
     ReadChanges { uid: u32 },
+    /// Tells of a run that the caller itself has refused, for the log. The reply is [`Reply::Done`].
+    ReportRefusal { attempt: Attempt, reason: String },
+}
+
+/// What the log says about a run that was refused.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Attempt {
+    pub command: Vec<String>,
+    pub workspace: String,
+}
+
+impl Attempt {
+    /// Keeps only whole words of a long command, since a part of a credential would not be recognized.
+    pub fn new(command: &[String], workspace: &Path) -> Self {
+        const MAX_BYTES: usize = 8 << 10;
+        let mut bytes = 0;
+        let fits = |word: &&String| {
+            bytes += word.len() + size_of::<String>();
+            bytes <= MAX_BYTES
+        };
+        Self {
+            command: command.iter().take_while(fits).cloned().collect(),
+            workspace: text::clip(&text::from_os(workspace)),
+        }
+    }
 }
 
 /// A launch that is kept on disk for a trigger or for chat. Since stored files outlast upgrades, this type and its

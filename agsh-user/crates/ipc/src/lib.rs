@@ -21,4 +21,5 @@ pub mod run;
 pub mod seal_request;
 pub mod settings;
 pub mod setup;
+pub mod signing;
 pub mod unattended;

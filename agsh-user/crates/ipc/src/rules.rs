@@ -27,6 +27,7 @@ pub struct Rules {
 
 impl Rules {
     pub fn of(sealed: &SealedManifest) -> Result<Self> {
+        let sealed = if sealed.observing.is_some() { &sealed.in_force() } else { sealed };
         Ok(Self {
             workspace: sealed.workspace.clone(),
             limits: sealed.limits.clone(),

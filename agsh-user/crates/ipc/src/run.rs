@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use agsh_base::home::Home;
 use agsh_policy::http::placeholder;
-use agsh_policy::{Grant, SealedManifest};
+use agsh_policy::{Grant, List, SealedManifest};
 use agsh_sys::peer::{Peer, ProcessId};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -16,6 +16,9 @@ use crate::limit::DefaultLimits;
 
 /// The prefix of the first entry of `not_enforced`, for a run of the Landlock tier that has no mount namespace.
 pub const NO_NAMESPACE: &str = "this host allows no user namespace";
+
+/// What is shown in place of the tier for a run that only observes its manifest, so that nobody takes it for protection.
+pub const OBSERVING: &str = "bpf-observe";
 
 /// A run's id. It is written as twelve hex digits, so it is safe to use in a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -106,6 +109,16 @@ impl Tier {
             Self::Landlock => "landlock",
         }
     }
+
+    /// Returns what is shown as the tier of a run with this manifest.
+    pub fn enforcement(self, sealed: &SealedManifest) -> &'static str {
+        if sealed.observing.is_some() { OBSERVING } else { self.name() }
+    }
+
+    /// The inverse of [`Self::enforcement`].
+    pub fn of_enforcement(name: &str) -> Option<Self> {
+        if name == OBSERVING { Some(Self::Bpf) } else { Self::parse(name) }
+    }
 }
 
 /// Where the programs of the bpf tier are attached.
@@ -190,6 +203,9 @@ pub struct RunRecord {
     pub lends_engine: bool,
     #[serde(default)]
     pub default_limits: DefaultLimits,
+    /// The lists that the host's floor has gained since the run started.
+    #[serde(default)]
+    pub added_floor: Vec<List>,
 }
 
 impl RunRecord {
@@ -197,6 +213,17 @@ impl RunRecord {
 
     pub fn is_engine(&self) -> bool {
         self.parent.is_some_and(|parent| parent.is_engine)
+    }
+
+    pub fn enforcement(&self) -> &'static str {
+        self.tier.enforcement(&self.sealed)
+    }
+
+    /// Returns the run's manifest with the floor as it is now.
+    pub fn with_current_floor(&self) -> SealedManifest {
+        let mut sealed = self.sealed.clone();
+        sealed.lists.extend(self.added_floor.iter().cloned());
+        sealed
     }
 
     pub fn parent_id(&self) -> Option<RunId> {

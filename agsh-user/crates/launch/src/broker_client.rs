@@ -9,6 +9,7 @@ use agsh_ipc::run::{Agent, RunId};
 use agsh_policy::{Limits, SealedManifest};
 
 use crate::companion::Companion;
+use crate::denial_report::DenialReport;
 use crate::prompt::Attendance;
 use crate::run::passed_over::PassedOver;
 
@@ -33,6 +34,9 @@ pub trait BrokerClient {
     /// Returns what reads the log for the record of a run's changes. It connects only when it is used.
     fn log_reader(&self, home: &Home) -> Box<dyn LogReader>;
 
+    /// Reads what a run that has ended and its descendants were denied.
+    fn read_denials(&self, home: &Home, run: RunId) -> anyhow::Result<DenialReport>;
+
     /// Writes the denials and limits that a run hit to standard error.
     fn show_footer(&self, home: &Home, ended: &Ended);
 }
@@ -42,6 +46,7 @@ pub struct Ended {
     /// The run, followed by its engine if it has one.
     pub runs: Vec<RunId>,
     pub limits: Limits,
+    pub is_observing: bool,
     pub ending: Option<Ending>,
     pub exit_code: u8,
     pub passed_over: PassedOver,

@@ -7,7 +7,7 @@ use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_ipc::run::Tier;
 use agsh_manifest::{Files, Request, seal};
-use agsh_policy::{Recording, SealedManifest, Source};
+use agsh_policy::{Observing, Recording, SealedManifest, Source};
 use agsh_project::Project;
 use agsh_project::amend::ManifestFile;
 use agsh_project::starter::FILE_NAME;
@@ -58,6 +58,12 @@ pub struct PolicyFlags {
         default_missing_value = "reads"
     )]
     pub record: Option<Recording>,
+    /// Let through what the manifest would deny, and log it. The host's floor and ceiling and the guards still hold.
+    #[arg(long)]
+    pub observe: bool,
+    /// What that flag and the host's mode come to.
+    #[arg(skip)]
+    pub observing: Option<Observing>,
     /// The plan file that these flags were merged with, if any.
     #[arg(skip)]
     pub plan: Option<PathBuf>,
@@ -91,7 +97,7 @@ pub(crate) enum Purpose {
 
 impl PolicyFlags {
     pub(crate) fn is_empty(&self) -> bool {
-        let Self { manifest, role, allow, repository, workspace, user, scope, task, record, .. } = self;
+        let Self { manifest, role, allow, repository, workspace, user, scope, task, record, observe, .. } = self;
         manifest.is_none()
             && role.is_empty()
             && allow.is_empty()
@@ -101,6 +107,7 @@ impl PolicyFlags {
             && scope.is_empty()
             && task.is_none()
             && record.is_none()
+            && !observe
     }
 
     /// Reads the task file, if one is named, and merges it with these flags. Roles from both add up. For every other
@@ -201,7 +208,7 @@ impl PolicyFlags {
             user_home: &user.dir,
             chosen_by: &self.task.iter().chain(&self.plan).cloned().collect::<Vec<_>>(),
         };
-        let mut files = Files::load(&request, home)?;
+        let mut files = Files { observing: self.observing, ..Files::load(&request, home)? };
         let mut detected = Detected::default();
         if files.bodies().any(|body| body.is_agent || !body.detect.is_empty()) {
             let variables =

@@ -6,7 +6,7 @@ use agsh_base::text;
 pub(crate) const MAX_LABELS: usize = 16;
 const MAX_LABEL_BYTES: usize = 256;
 
-pub(crate) fn parse_label(label: &str) -> Result<(String, String), String> {
+pub fn parse_label(label: &str) -> Result<(String, String), String> {
     match label.split_once(':') {
         _ if label.len() > MAX_LABEL_BYTES => Err(format!("a label can have at most {MAX_LABEL_BYTES} bytes")),
         _ if text::printable(label) != label => Err("a label cannot hold control characters".into()),

@@ -8,6 +8,7 @@ mod choices;
 pub mod commands;
 mod companion;
 pub mod daemon;
+mod denial_report;
 mod detected;
 mod flags;
 mod input;
@@ -25,8 +26,10 @@ mod user;
 
 pub use crate::broker_client::{BrokerClient, Ended};
 pub use crate::companion::Companion;
+pub use crate::denial_report::{DenialReport, ReportedDenial};
 pub use crate::flags::PolicyFlags;
 pub use crate::input::{MAX_PROMPT_BYTES, read_input};
+pub use crate::label::parse_label;
 pub use crate::plan::file::read_plan;
 pub use crate::run::client::Launched;
 pub use crate::run::foreground::run_in_foreground;

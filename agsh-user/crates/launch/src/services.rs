@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use agsh_base::binary::Binary;
 use agsh_base::home::{HOME_VARIABLE, Home};
 use agsh_ipc::installation::Installation;
-use agsh_ipc::launch::{Reply, SILENCE_TIMEOUT};
+use agsh_ipc::launch::{Attempt, Reply, Request, SILENCE_TIMEOUT};
+use agsh_policy::error::in_one_line;
 use agsh_sys::spawn::{Place, Spawn};
 use agsh_sys::wire;
 use anyhow::{Context as _, bail};
@@ -128,6 +129,17 @@ pub(crate) fn send_request(
         // The enforcer may refuse and close the connection before it reads the request. Ignore a failure to send, so
         // that the caller goes on to read that refusal.
         _ => Ok(enforcer),
+    }
+}
+
+/// Tells the services of a run that this process has refused, if they are running. With `AGSH_HOME` the machine's own are
+/// told too, since it may be their policy that has refused it.
+pub(crate) fn report_refusal(home: &Home, attempt: &Attempt, reason: &str) {
+    let of_machine = Some(Home::system())
+        .filter(|system| home.moved_to.is_some() && reason.contains(&*system.host_policy().to_string_lossy()));
+    for home in of_machine.iter().chain([home]) {
+        let request = Request::ReportRefusal { attempt: attempt.clone(), reason: in_one_line(reason) };
+        let _ = send_request(&home.launch_socket(), None, &request).and_then(|enforcer| receive_reply(&enforcer));
     }
 }
 

@@ -165,7 +165,8 @@ pub fn seal_child(
         chosen_by: &[],
     };
     let home = &Home { user_config: parent.survey.user_config.clone(), ..home.clone() };
-    let mut child = seal::seal_files(&request, Files::load(&request, home)?, home, Some(&held.sealed().verbs))?.0;
+    let files = Files { observing: parent.observing, ..Files::load(&request, home)? };
+    let mut child = seal::seal_files(&request, files, home, Some(&held.sealed().verbs))?.0;
     if child.workspace != workspace {
         return Err(Error::Invalid("the child's workspace changed while it was being sealed".into()));
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
 use agsh_policy::error::Error;
-use agsh_policy::{Body, Limits, Roles, Source};
+use agsh_policy::{Body, Limits, Observing, Roles, Source};
 
 /// In the `env.set` of a file that detects `caches`, the directory that lasts between the project's runs.
 pub const CACHE_VARIABLE: &str = "${cache}";
@@ -28,6 +28,8 @@ pub struct Files {
     /// Each comes after those that it extends.
     pub roles: Vec<(Source, Body)>,
     pub manifest: Option<(Source, Body)>,
+    /// Whether the run will only observe these files' rules. It then needs guards where they would have denied.
+    pub observing: Option<Observing>,
 }
 
 impl Files {
@@ -43,7 +45,7 @@ impl Files {
         for name in request.roles {
             roles.add(name, home, &Error::Invalid)?;
         }
-        Ok(Self { roles: roles.files, manifest })
+        Ok(Self { roles: roles.files, manifest, observing: None })
     }
 
     pub fn bodies(&self) -> impl Iterator<Item = &Body> {

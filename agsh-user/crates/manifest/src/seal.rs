@@ -12,7 +12,7 @@ use agsh_policy::error::Error;
 use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
-    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, PathVariables, Pattern, Roles, Rule,
+    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, Observing, PathVariables, Pattern, Roles, Rule,
     SealedManifest, Source, Survey, linked, validate,
 };
 use agsh_sys::path::normalize;
@@ -35,10 +35,11 @@ pub fn seal_files(
 ) -> Result<(SealedManifest, Vec<String>), Error> {
     let host = Host::load(home)?;
     let limits = files.limits();
+    let observing = files.observing;
     let files: Vec<_> = files.roles.into_iter().chain(files.manifest).collect();
-    let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered)?;
+    let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered, observing)?;
     if let Some(files) = engine_files(&files, &sealed, home)? {
-        let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]))?;
+        let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]), observing)?;
         engine.env_set = sealed.env_set.clone().into_iter().chain(engine.env_set).collect();
         sealed.engine = Some(Box::new(engine));
         warnings.extend(more.into_iter().filter(|warning| !warnings.contains(warning)).collect::<Vec<_>>());
@@ -54,6 +55,7 @@ fn resolve(
     host: &Host,
     home: &Home,
     offered: Option<&[String]>,
+    observing: Option<Observing>,
 ) -> Result<(SealedManifest, Vec<String>), Error> {
     let workspace = real_workspace(request.workspace)?;
     let tilde = normalize(request.tilde);
@@ -119,6 +121,7 @@ fn resolve(
         lists: lists.into(),
         ceiling: None,
         recording: None,
+        observing,
         repositories: Vec::new(),
         survey: Survey { user_config: home.user_config.clone(), ..Survey::default() },
         workspace,

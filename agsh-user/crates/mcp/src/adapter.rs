@@ -15,7 +15,7 @@ use rmcp::{ErrorData, Peer, RoleServer, ServerHandler};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::verbs::Verbs;
+use crate::verbs::{Client, Verbs};
 
 /// Clients must not cache the tool list, because the same command line can start a run with different verbs.
 const LIST_TTL_MS: u64 = 0;
@@ -106,10 +106,12 @@ impl<V: Verbs> ServerHandler for Adapter<V> {
         let (progress_sender, updates) = watch::channel(String::new());
         let by_name = || context.client_info().map(|client| ResultLimit::of_client(&client.name));
         let limit = self.limit.or_else(by_name).unwrap_or_default();
+        let name =
+            context.client_info().map(|client| format!("{} {}", client.name, client.version)).unwrap_or_default();
         let arguments = request.arguments.unwrap_or_default();
         // Without a token the sender goes unused, and `forward_progress` returns at once.
         let progress = if token.is_some() { Some(progress_sender) } else { None };
-        let call = self.verbs.call(request.name.into(), arguments, limit, progress);
+        let call = self.verbs.call(request.name.into(), arguments, Client { name, limit }, progress);
         // MCP forbids progress after the result, so wait for pending notifications to be sent as well.
         let call_with_progress = async { tokio::join!(call, forward_progress(updates, token, &context.peer)).0 };
         tokio::select! {

@@ -14,16 +14,16 @@ use agsh_api::agent_socket::{
     SMALL_REQUEST_BYTES, check_arguments,
 };
 use agsh_api::async_wire;
-use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::{Object, VerbSpec};
 use agsh_base::sync::lock;
+use agsh_base::text;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixStream;
 use tokio::net::unix::ReadHalf;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::verbs::{ProgressSender, Verbs};
+use crate::verbs::{Client, ProgressSender, Verbs};
 
 /// How long to wait for any message from the broker. This is five heartbeat intervals.
 const HEARTBEAT_TIMEOUT_SECONDS: u32 = 10;
@@ -292,13 +292,19 @@ impl Verbs for Bridge {
         &self,
         verb: String,
         arguments: Object,
-        limit: ResultLimit,
+        Client { name, limit }: Client,
         progress: Option<ProgressSender>,
     ) -> Outcome {
         if let Err(why) = check_arguments(&arguments) {
             return Outcome::error(why);
         }
-        let request = Request::Call { verb, arguments, progress: progress.is_some(), result_limit: limit };
+        let request = Request::Call {
+            verb,
+            arguments,
+            progress: progress.is_some(),
+            result_limit: limit,
+            client: text::clip(&name),
+        };
         self.try_call(&request, progress.as_ref())
             .await
             .unwrap_or_else(|error| Outcome::error(error.describe_for_call()))

@@ -19,4 +19,4 @@ mod transport;
 mod verbs;
 
 pub use crate::bridge::Bridge;
-pub use crate::verbs::Verbs;
+pub use crate::verbs::{Client, Verbs};

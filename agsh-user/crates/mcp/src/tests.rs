@@ -3,14 +3,13 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use agsh_api::agent_socket::Outcome;
-use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::{Object, VerbSpec};
 use serde_json::{Map, Value, json};
 use tokio::sync::{Notify, watch};
 
 use crate::lines;
 use crate::server::{Error, serve};
-use crate::verbs::{ProgressSender, Verbs};
+use crate::verbs::{self, ProgressSender, Verbs};
 
 /// Fake verbs: `echo` returns its arguments, `wait` does the same once `release` is notified, and any other verb fails.
 struct Echo {
@@ -47,7 +46,7 @@ impl Verbs for Echo {
         self.changes.subscribe()
     }
 
-    async fn call(&self, verb: String, arguments: Object, _: ResultLimit, _: Option<ProgressSender>) -> Outcome {
+    async fn call(&self, verb: String, arguments: Object, _: verbs::Client, _: Option<ProgressSender>) -> Outcome {
         if verb == "wait" {
             let _guard = NotifyOnDrop(self.waits.clone());
             self.waits.send("begun").unwrap();

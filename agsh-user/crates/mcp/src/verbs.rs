@@ -8,6 +8,14 @@ use tokio::sync::watch;
 /// Receives a call's progress messages. Only the latest is kept.
 pub(crate) type ProgressSender = watch::Sender<String>;
 
+/// The MCP client that makes a call.
+#[derive(Default)]
+pub struct Client {
+    /// The name and the version that it gives itself.
+    pub name: String,
+    pub limit: ResultLimit,
+}
+
 /// The verbs of one run.
 pub trait Verbs: Send + Sync + 'static {
     fn list(&self) -> impl Future<Output = Result<Vec<VerbSpec>, String>> + Send;
@@ -25,7 +33,7 @@ pub trait Verbs: Send + Sync + 'static {
         &self,
         verb: String,
         arguments: Object,
-        limit: ResultLimit,
+        client: Client,
         progress: Option<ProgressSender>,
     ) -> impl Future<Output = Outcome> + Send;
 }

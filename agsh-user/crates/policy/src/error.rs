@@ -50,3 +50,11 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
         _ => format!("use one of: {}", known.join(", ")),
     }
 }
+
+/// Shortens an error's message for the log. It leaves out the quoted line of a file, which can hold a credential.
+pub fn in_one_line(message: &str) -> String {
+    let mut lines = message.lines().map(str::trim);
+    let first = lines.next().unwrap_or_default();
+    let place = lines.next().and_then(|line| line.strip_prefix("--> ")).map(|place| format!(" ({place})"));
+    text::clip(&format!("{first}{}", place.unwrap_or_default()))
+}

@@ -6,7 +6,10 @@ use std::sync::Arc;
 
 use agsh_api::constants::MAX_EVENT_BYTES;
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{CapabilityRequest, Denial, Event, Process, RunStarted, Terms};
+use agsh_api::proto::{
+    CallEnded, CapabilityRequest, Denial, Event, Exec, HttpRequest, NameLookup, Process, RunStarted, Terms,
+    TriggerChanged,
+};
 use agsh_base::hash;
 use agsh_credentials::find::{self, Source};
 use agsh_credentials::{REDACTED, names};
@@ -34,37 +37,34 @@ impl FieldRedactor {
             Kind::CallStarted(call) => {
                 self.json(&mut call.arguments, Source::Data);
                 self.target(&mut call.target);
+                self.text(&mut call.client, Source::Data);
             }
-            Kind::CallEnded(call) => {
-                self.json(&mut call.result, Source::Data);
-                // An error message quotes the target, so it is searched as strictly if the target held a credential.
-                let source = if self.target(&mut call.target) { Source::Typed } else { Source::Message };
-                self.text(&mut call.error, source);
-                if let Some(denial) = &mut call.denial {
-                    self.denial(denial, source);
-                }
-            }
+            Kind::CallEnded(call) => self.call_end(call),
             Kind::KernelAllowed(allowed) => {
                 self.path(&mut allowed.target);
                 self.path(&mut allowed.rule);
                 self.process(allowed.process.as_mut());
+                self.exec(allowed.exec.as_deref_mut());
+                self.would_deny(allowed.would_deny.as_deref_mut());
             }
             Kind::KernelDenied(denied) => {
                 self.failure(&mut denied.denial, &mut String::new());
                 self.process(denied.process.as_mut());
+                self.exec(denied.exec.as_deref_mut());
             }
-            Kind::NameLookup(lookup) => {
-                self.text(&mut lookup.name, Source::Name);
-                self.text(&mut lookup.rule, Source::Name);
-                self.failure(&mut lookup.denial, &mut lookup.error);
-                self.process(lookup.process.as_mut());
+            Kind::ExecOutside(outside) => {
+                self.path(&mut outside.target);
+                self.process(outside.process.as_mut());
+                self.exec(outside.exec.as_deref_mut());
             }
-            Kind::HttpRequest(request) => {
-                self.text(&mut request.url, Source::Name);
-                self.text(&mut request.rule, Source::Name);
-                self.failure(&mut request.denial, &mut request.error);
-                self.process(request.process.as_mut());
+            Kind::RunRefused(refused) => {
+                self.command(&mut refused.command);
+                self.path(&mut refused.workspace);
+                self.text(&mut refused.reason, Source::Typed);
             }
+            Kind::PolicyChanged(change) => self.text(&mut change.error, Source::Typed),
+            Kind::NameLookup(lookup) => self.name_lookup(lookup),
+            Kind::HttpRequest(request) => self.http_request(request),
             Kind::HttpResponse(response) => {
                 self.text(&mut response.url, Source::Name);
                 self.text(&mut response.error, Source::Message);
@@ -78,17 +78,7 @@ impl FieldRedactor {
                     self.request(request);
                 }
             }
-            Kind::TriggerChanged(change) => {
-                if let Some(trigger) = &mut change.trigger {
-                    if let Some(terms) = &mut trigger.terms {
-                        self.terms(terms);
-                    }
-                    if let Some(when) = &mut trigger.when {
-                        self.labels(&mut when.matches);
-                    }
-                    self.text(&mut trigger.problem, Source::Message);
-                }
-            }
+            Kind::TriggerChanged(change) => self.trigger_change(change),
             Kind::TriggerFired(fired) => {
                 self.text(&mut fired.cause, Source::Message);
                 self.text(&mut fired.reason, Source::Message);
@@ -101,6 +91,9 @@ impl FieldRedactor {
             Kind::ExportRejected(rejected) => self.text(&mut rejected.error, Source::Message),
             // These kinds hold only numbers, validated names and text that agsh wrote.
             Kind::ServiceStarted(_)
+            | Kind::ServiceStopped(_)
+            | Kind::FloorTightened(_)
+            | Kind::HeadSigned(_)
             | Kind::RunEnded(_)
             | Kind::LimitHit(_)
             | Kind::EventsLost(_)
@@ -126,6 +119,45 @@ impl FieldRedactor {
         }
     }
 
+    fn call_end(&self, call: &mut CallEnded) {
+        self.json(&mut call.result, Source::Data);
+        self.text(&mut call.client, Source::Data);
+        // An error message quotes the target, so it is searched as strictly if the target held a credential.
+        let source = if self.target(&mut call.target) { Source::Typed } else { Source::Message };
+        self.text(&mut call.error, source);
+        if let Some(denial) = &mut call.denial {
+            self.denial(denial, source);
+        }
+    }
+
+    fn trigger_change(&self, change: &mut TriggerChanged) {
+        if let Some(trigger) = &mut change.trigger {
+            if let Some(terms) = &mut trigger.terms {
+                self.terms(terms);
+            }
+            if let Some(when) = &mut trigger.when {
+                self.labels(&mut when.matches);
+            }
+            self.text(&mut trigger.problem, Source::Message);
+        }
+    }
+
+    fn name_lookup(&self, lookup: &mut NameLookup) {
+        self.text(&mut lookup.name, Source::Name);
+        self.text(&mut lookup.rule, Source::Name);
+        self.failure(&mut lookup.denial, &mut lookup.error);
+        self.process(lookup.process.as_mut());
+        self.would_deny(lookup.would_deny.as_deref_mut());
+    }
+
+    fn http_request(&self, request: &mut HttpRequest) {
+        self.text(&mut request.url, Source::Name);
+        self.text(&mut request.rule, Source::Name);
+        self.failure(&mut request.denial, &mut request.error);
+        self.process(request.process.as_mut());
+        self.would_deny(request.would_deny.as_deref_mut());
+    }
+
     fn run(&self, started: &mut RunStarted) {
         /// The space that is reserved for the rest of the event, such as its labels.
         const ROOM: usize = 64 << 10;
@@ -149,6 +181,22 @@ impl FieldRedactor {
     fn process(&self, process: Option<&mut Process>) {
         if let Some(process) = process {
             self.path(&mut process.name);
+        }
+    }
+
+    fn exec(&self, exec: Option<&mut Exec>) {
+        let Some(exec) = exec else { return };
+        self.command(&mut exec.command);
+        self.path(&mut exec.cwd);
+        for ancestor in &mut exec.ancestry {
+            self.path(&mut ancestor.name);
+            self.path(&mut ancestor.path);
+        }
+    }
+
+    fn would_deny(&self, denial: Option<&mut Denial>) {
+        if let Some(denial) = denial {
+            self.denial(denial, Source::Message);
         }
     }
 

@@ -1,21 +1,24 @@
 //! The program `agsh-broker`, which `agshd` starts with a socket to itself as standard input.
 
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use agsh_api::tls;
-use agsh_audit::export;
+use agsh_audit::{PublicKey, export};
 use agsh_base::home::Home;
 use agsh_base::output;
 use agsh_ipc::batch::BrokerInit;
 use agsh_ipc::helper;
 use agsh_ipc::settings::{CHECK_ARGUMENT, Network, Settings};
+use agsh_ipc::signing::VERIFY_ARGUMENT;
 use agsh_settings::logging;
 use agsh_sys::{memory, wipe, wire};
 use agsh_verbs::jq;
 use anyhow::{Context as _, bail};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
+use prost::Message as _;
 use tracing::level_filters::LevelFilter;
 
 use crate::{confinement, human};
@@ -30,6 +33,7 @@ fn run() -> anyhow::Result<()> {
     match std::env::args_os().nth(1) {
         None => serve(parent),
         Some(job) if job == CHECK_ARGUMENT => check(&parent),
+        Some(job) if job == VERIFY_ARGUMENT => verify(&parent),
         Some(job) if job == jq::ARGUMENT => {
             confinement::confine_jq()?;
             Ok(jq::serve(&parent)?)
@@ -67,6 +71,15 @@ fn check(enforcer: &UnixStream) -> anyhow::Result<()> {
         enforcer,
         &try_settings(&network, &settings).map_err(|error| agsh_base::error::describe(error.as_ref())),
     )?)
+}
+
+/// For `agsh audit verify --log`, which starts this program as whoever ran it.
+fn verify(caller: &UnixStream) -> anyhow::Result<()> {
+    let (log, key): (PathBuf, String) = wire::receive(caller)?;
+    let verify = || anyhow::Ok(agsh_audit::verify_file(&log, &PublicKey::parse(&key).map_err(anyhow::Error::msg)?)?);
+    let report =
+        verify().map(|report| report.encode_to_vec()).map_err(|error| agsh_base::error::describe(error.as_ref()));
+    Ok(wire::send(caller, &report)?)
 }
 
 fn try_settings(network: &Network, settings: &Settings) -> anyhow::Result<()> {

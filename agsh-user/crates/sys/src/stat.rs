@@ -10,6 +10,8 @@ pub struct Stat {
     pub name: String,
     pub state: char,
     pub parent: i32,
+    /// The device number of the controlling terminal, or zero.
+    pub terminal: u64,
     /// The user and system CPU time of the process, plus that of the children that it has reaped.
     pub cpu_ticks: u64,
     pub threads: u64,
@@ -34,6 +36,7 @@ impl Stat {
             name: name.into(),
             state: field(3)?.parse().ok()?,
             parent: field(4)?.parse().ok()?,
+            terminal: number(7).unwrap_or(0),
             cpu_ticks: (14..=17).map(number).sum::<Option<u64>>()?,
             threads: number(20)?,
             start_ticks: number(22)?,

@@ -12,7 +12,7 @@ pub enum Observation {
     /// An access was denied. `recoverable` marks a kind of denial that programs often work around.
     Denied {
         origin: u32,
-        refusal: Refusal,
+        refusal: Box<Refusal>,
         recoverable: bool,
     },
     LimitHit(String),

@@ -1,6 +1,7 @@
 //! The description of a denial that an agent receives.
 
 use agsh_api::proto;
+use agsh_api::rules::{BUILT_IN, NOT_LOOKED_UP};
 use agsh_policy::{Decision, NO_RULE};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -29,10 +30,14 @@ pub struct Refusal {
     /// `message` without its advice. `with_advice` takes it to build a message with different advice.
     #[serde(skip)]
     pub finding: Option<String>,
+    /// As in an event.
+    #[serde(skip)]
+    pub source: &'static str,
 }
 
 impl Refusal {
     pub fn by_rule(action: &str, decision: Decision) -> Self {
+        let source = if decision.rule == BUILT_IN { "built_in" } else { decision.source() };
         let Decision { operation, target, rule, message, suggestion, request, finding, .. } = decision;
         let request = request.map(|manifest| request_for(&manifest, operation, &target));
         Self {
@@ -45,6 +50,7 @@ impl Refusal {
             request,
             step: None,
             finding,
+            source,
         }
     }
 
@@ -61,6 +67,12 @@ impl Refusal {
             request: None,
             step: None,
             finding: None,
+            source: match rule {
+                BUILT_IN => "built_in",
+                NO_RULE => "no_grant",
+                NOT_LOOKED_UP => "",
+                _ => "manifest",
+            },
         }
     }
 
@@ -98,7 +110,15 @@ fn request_for(manifest: &Value, operation: &str, target: &str) -> Value {
 }
 
 impl From<Refusal> for proto::Denial {
-    fn from(Refusal { operation, action, target, rule, message, suggestion, .. }: Refusal) -> Self {
-        Self { operation, action, target, rule, message, suggestion: suggestion.unwrap_or_default() }
+    fn from(Refusal { operation, action, target, rule, message, suggestion, source, .. }: Refusal) -> Self {
+        Self {
+            operation,
+            action,
+            target,
+            rule,
+            message,
+            suggestion: suggestion.unwrap_or_default(),
+            source: source.into(),
+        }
     }
 }

@@ -56,11 +56,12 @@ impl Verb for GetCapabilities {
     async fn call(self, call: &Call) -> Result<Capabilities, Failure> {
         let record = &call.record;
         let evaluator = call.evaluator();
+        let evaluator = evaluator.observed().unwrap_or(&evaluator);
         Ok(Capabilities {
             verbs: call.verb_names(),
             rules: if self.all { evaluator.sealed().summary() } else { evaluator.sealed().short_summary() },
             limits: by_name(&evaluator.sealed().limits),
-            enforcement: record.tier.name().into(),
+            enforcement: record.enforcement().into(),
             not_enforced: record.not_enforced.clone(),
             manifest_sha256: redacted::sha256(&record.sealed),
         })

@@ -92,7 +92,9 @@ impl Call {
     async fn refusal(&self, job_origin: JobOrigin, path: PathBuf, need: Rights) -> Option<Refusal> {
         // A job continues after some denials, so the last one is the one that stopped it.
         let reported = self.observed(job_origin).await.into_iter().rev().find_map(|observation| match observation {
-            Observation::Denied { origin, refusal, recoverable: false } if origin == job_origin.origin => Some(refusal),
+            Observation::Denied { origin, refusal, recoverable: false } if origin == job_origin.origin => {
+                Some(*refusal)
+            }
             _ => None,
         });
         if reported.is_some() {

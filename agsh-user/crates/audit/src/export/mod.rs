@@ -19,7 +19,8 @@ use agsh_sys::clock;
 
 use crate::error;
 use crate::export::outcome::Outcome;
-use crate::log::{Filter, Log};
+use crate::filter::Filter;
+use crate::log::Log;
 use crate::ocsf::Mapper;
 
 /// A batch ends before the event that would take it past this size. Collectors accept 4 MiB, which is enough for the

@@ -7,7 +7,7 @@ use agsh_base::text;
 use serde_json::{Value, json};
 
 use crate::ocsf::mapped::{Activity, Class, Mapped, OTHER, Severity};
-use crate::ocsf::objects::{acting_user, endpoint, file, name_or_unknown, process, request, this_host};
+use crate::ocsf::objects::{acting_user, endpoint, file, launched, name_or_unknown, process, request, this_host};
 
 const BASE: Class = (0, "Base Event");
 const FILE: Class = (1001, "File System Activity");
@@ -40,6 +40,12 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
         Kind::ServiceStarted(service) => {
             Mapped::new(LIFECYCLE, (3, "Start"), json!({ "app": { "name": "agsh", "version": service.version } }))
         }
+        Kind::ServiceStopped(stop) => service_stop(stop),
+        Kind::PolicyChanged(change) => policy_change(change),
+        Kind::RunRefused(refused) => run((OTHER, "Refuse")).blocked("", &name_or_unknown(&refused.reason)),
+        Kind::FloorTightened(_) => run((8, "Update")).with_severity(Severity::Low),
+        Kind::ExecOutside(outside) => exec_outside(outside),
+        Kind::HeadSigned(_) => log_activity((OTHER, "Sign")),
         Kind::HooksUnreliable(_) => {
             Mapped::new(LIFECYCLE, (OTHER, "Hooks Unreliable"), json!({ "app": { "name": "agsh" } }))
                 .with_severity(Severity::High)
@@ -58,24 +64,15 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
         Kind::LimitHit(hit) => run((OTHER, "Limit Hit"))
             .blocked(&format!("limits.{}", hit.limit), &hit.message)
             .with_severity(Severity::Low),
-        Kind::CallStarted(call) => verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref()),
-        Kind::CallEnded(call) => {
-            let ended = verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref());
-            with_outcome(
-                ended.with(json!({ "duration": call.duration_nanos / 1_000_000 })),
-                call.denial.as_ref(),
-                &call.error,
-                "",
-            )
+        Kind::CallStarted(call) => {
+            verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref(), &call.client)
         }
+        Kind::CallEnded(call) => call_end(event, call),
         Kind::KernelAllowed(pass) => {
-            kernel_decision(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target).allowed(&pass.rule)
+            kernel_decision(pass.process.as_ref(), pass.exec.as_deref(), &pass.operation, &pass.action, &pass.target)
+                .allowed(&pass.rule)
         }
-        Kind::KernelDenied(denied) => {
-            let denial = denied.denial.clone().unwrap_or_default();
-            let Denial { operation, action, target, .. } = &denial;
-            kernel_decision(denied.process.as_ref(), operation, action, target).denied(&denial, denied.quiet)
-        }
+        Kind::KernelDenied(denied) => kernel_denial(denied),
         Kind::NameLookup(lookup) => name_lookup(lookup),
         Kind::HttpRequest(sent) => http_request(sent),
         Kind::HttpResponse(reply) => http_response(reply),
@@ -129,6 +126,44 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
     }
 }
 
+fn kernel_denial(denied: &proto::KernelDenied) -> Mapped {
+    let denial = denied.denial.clone().unwrap_or_default();
+    let Denial { operation, action, target, .. } = &denial;
+    kernel_decision(denied.process.as_ref(), denied.exec.as_deref(), operation, action, target)
+        .denied(&denial, denied.quiet)
+}
+
+fn call_end(event: &Event, call: &proto::CallEnded) -> Mapped {
+    let ended = verb_call(event, call.call_id, &call.verb, &call.target, call.process.as_ref(), &call.client);
+    with_outcome(
+        ended.with(json!({ "duration": call.duration_nanos / 1_000_000 })),
+        call.denial.as_ref(),
+        &call.error,
+        "",
+    )
+}
+
+/// While the services are stopped, the events of live runs wait in the kernel, and can be lost.
+fn service_stop(stop: &proto::ServiceStopped) -> Mapped {
+    let severity = if stop.reason == "idle" { Severity::Informational } else { Severity::Low };
+    Mapped::new(LIFECYCLE, (4, "Stop"), json!({ "app": { "name": "agsh" } })).with_status("").with_severity(severity)
+}
+
+fn policy_change(change: &proto::PolicyChanged) -> Mapped {
+    let severity = if change.error.is_empty() { Severity::Medium } else { Severity::High };
+    entity(change_activity(&change.action), "policy", &change.path, "")
+        .with_status(&change.error)
+        .with_severity(severity)
+}
+
+fn exec_outside(outside: &proto::ExecOutside) -> Mapped {
+    let launch = kernel_decision(outside.process.as_ref(), outside.exec.as_deref(), "exec", "exec", &outside.target);
+    if outside.refused {
+        return launch.blocked("require.refuse_outside", "it was started outside a run");
+    }
+    launch.with_decision((3, "Observed"), (17, "Logged"), "require.log_outside").with_severity(Severity::High)
+}
+
 /// Adds the outcome of an action: denied, failed with `error`, or allowed by `rule` and successful.
 fn with_outcome(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str) -> Mapped {
     match denial {
@@ -138,7 +173,7 @@ fn with_outcome(mapped: Mapped, denial: Option<&Denial>, error: &str, rule: &str
     }
 }
 
-fn verb_call(event: &Event, id: u64, verb: &str, target: &str, client: Option<&Process>) -> Mapped {
+fn verb_call(event: &Event, id: u64, verb: &str, target: &str, caller: Option<&Process>, client: &str) -> Mapped {
     let activity = match (verb, verb.split('_').next().unwrap_or_default()) {
         ("file_info" | "http_get" | "socket_receive", _)
         | (_, "read" | "list" | "find" | "search" | "get" | "wait") => READ,
@@ -150,7 +185,7 @@ fn verb_call(event: &Event, id: u64, verb: &str, target: &str, client: Option<&P
     let call = json!({ "uid": format!("{}-{id}", event.run_id) });
     let fields = json!({
         "api": { "operation": name_or_unknown(verb), "service": { "name": "agsh" }, "request": call },
-        "actor": { "process": process(client) },
+        "actor": { "process": process(caller), "app_name": client },
         "src_endpoint": this_host(),
         "resources": [{ "name": target }],
     });
@@ -167,19 +202,19 @@ fn model_call(call: &proto::ModelCall) -> Mapped {
     with_outcome(Mapped::new(API, (OTHER, "Model Call"), fields), call.denial.as_ref(), &call.error, "")
 }
 
-fn kernel_decision(actor: Option<&Process>, operation: &str, action: &str, target: &str) -> Mapped {
+fn kernel_decision(
+    actor: Option<&Process>,
+    exec: Option<&proto::Exec>,
+    operation: &str,
+    action: &str,
+    target: &str,
+) -> Mapped {
     let on_file = |activity| Mapped::new(FILE, activity, json!({ "file": file(target) }));
     let mapped = match (operation, action) {
         ("exec", "exec") => {
-            // `exec` keeps the pid, so the launched process has the actor's pid.
-            let program = file(target);
-            let pid = actor.map_or(0, |actor| actor.pid);
-            let launched = json!({ "pid": pid, "name": program["name"], "path": target, "file": program });
-            Mapped::new(
-                PROCESS,
-                (1, "Launch"),
-                json!({ "process": launched, "launch_type_id": 3, "launch_type": "Exec" }),
-            )
+            let fields =
+                json!({ "process": launched(actor, target, exec), "launch_type_id": 3, "launch_type": "Exec" });
+            Mapped::new(PROCESS, (1, "Launch"), fields)
         }
         ("exec", _) => on_file((OTHER, "Map Executable")),
         ("read", "read_attributes") => on_file((8, "Get Attributes")),

@@ -1,6 +1,7 @@
 //! The part of an OCSF event that depends on its kind, and a builder for it.
 
 use agsh_api::proto::Denial;
+use agsh_api::rules;
 use agsh_base::text;
 use serde_json::{Value, json};
 
@@ -59,7 +60,7 @@ impl Mapped {
     pub(crate) fn with_decision(self, action: (u32, &str), disposition: (u32, &str), rule: &str) -> Self {
         self.with(json!({
             "action_id": action.0, "action": action.1, "disposition_id": disposition.0, "disposition": disposition.1,
-            "policy": { "name": text::clip(rule) },
+            "policy": { "name": text::clip(rule), "uid": (!rule.is_empty()).then(|| rules::id(rule)) },
         }))
     }
 
@@ -75,6 +76,22 @@ impl Mapped {
 
     pub(crate) fn denied(self, denial: &Denial, quiet: bool) -> Self {
         let denied = self.blocked(&denial.rule, if denial.message.is_empty() { "denied" } else { &denial.message });
-        if quiet { denied.with_severity(Severity::Informational) } else { denied }
+        denied.with_source(denial).with_severity(match denial.source.as_str() {
+            _ if quiet => Severity::Informational,
+            "floor" | "guard" => Severity::High,
+            _ => Severity::Medium,
+        })
+    }
+
+    /// For what a run was let through to do, because it only observes its manifest.
+    pub(crate) fn observed(self, denial: &Denial) -> Self {
+        self.with_decision((3, "Observed"), (17, "Logged"), &denial.rule)
+            .with_source(denial)
+            .with_severity(Severity::Low)
+    }
+
+    fn with_source(mut self, denial: &Denial) -> Self {
+        self.fields["policy"]["group"] = json!({ "name": denial.source });
+        self
     }
 }

@@ -39,7 +39,14 @@ impl Mapper {
     pub fn map(&self, event: &Event) -> Value {
         let user = self.user(event.uid);
         let kind = event.kind.as_ref();
-        let Mapped { class, activity, severity, mut fields } = classes::map(event, &user);
+        let mut mapped = classes::map(event, &user);
+        if let Some(denial) = kind.and_then(proto::event::Kind::would_deny) {
+            mapped = mapped.observed(denial);
+        }
+        let Mapped { class, activity, severity, mut fields } = mapped;
+        for pointer in ["/process", "/actor/process"] {
+            fields.pointer_mut(pointer).into_iter().for_each(|process| objects::identify(process, &event.run_id));
+        }
         let actor = &mut fields["actor"];
         if actor["user"].is_null() {
             actor["user"] = user;

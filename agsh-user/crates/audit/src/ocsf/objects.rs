@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use agsh_api::device::DEVICE;
-use agsh_api::proto::Process;
+use agsh_api::proto::{Exec, Process};
+use agsh_api::render;
 use agsh_base::text;
 use serde_json::{Value, json};
 
@@ -19,6 +20,33 @@ pub(crate) fn acting_user(name: &str) -> Value {
 
 pub(crate) fn process(process: Option<&Process>) -> Value {
     json!(process.map(|process| json!({ "pid": process.pid, "name": process.name })))
+}
+
+/// Returns the process that an exec launches. It keeps the pid of `actor`.
+pub(crate) fn launched(actor: Option<&Process>, path: &str, exec: Option<&Exec>) -> Value {
+    let program = file(path);
+    let mut launched =
+        json!({ "pid": actor.map_or(0, |actor| actor.pid), "name": program["name"], "path": path, "file": program });
+    let Some(exec) = exec else { return launched };
+    let ancestry: Vec<_> =
+        exec.ancestry.iter().map(|it| json!({ "pid": it.pid, "name": it.name, "path": it.path })).collect();
+    launched["cmd_line"] = json!((!exec.command.is_empty()).then(|| render::command(&exec.command)));
+    launched["working_directory"] = json!(exec.cwd);
+    launched["parent_process"] = json!(ancestry.first());
+    launched["ancestry"] = ancestry.into();
+    launched
+}
+
+/// Gives a process of a run, its parent and its ancestors the ids by which events link to one another.
+pub(crate) fn identify(process: &mut Value, run_id: &str) {
+    let Some(pid) = process["pid"].as_u64().filter(|&pid| pid != 0 && !run_id.is_empty()) else { return };
+    process["uid"] = format!("{run_id}-{pid}").into();
+    if let Some(parent) = process.get_mut("parent_process") {
+        identify(parent, run_id);
+    }
+    for ancestor in process.get_mut("ancestry").and_then(Value::as_array_mut).into_iter().flatten() {
+        identify(ancestor, run_id);
+    }
 }
 
 pub(crate) fn file(path: &str) -> Value {

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, Login};
+use agsh_stores::identities::{LOGIN_NANOS, StoredLogin};
 use agsh_sys::clock;
 use subtle::ConstantTimeEq as _;
 
 use crate::error::ControlError;
 use crate::identities::service::{Identities, LOGINS_PER_MINUTE, no_login};
-use crate::identities::store::{LOGIN_NANOS, StoredLogin};
 use crate::identities::tokens::{SECRET_BYTES, hash};
 use crate::log_entry::user_event;
 use crate::principal::{Principal, RemotePeer, TokenInfo};

@@ -6,5 +6,4 @@ mod api;
 
 pub(crate) mod logins;
 pub(crate) mod service;
-mod store;
 mod tokens;

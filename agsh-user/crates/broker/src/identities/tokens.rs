@@ -7,11 +7,12 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{IssueTokenRequest, IssueTokenResponse, Token, TokenChange, TokenRefused};
 use agsh_api::render;
 use agsh_base::hash::sha256;
+use agsh_base::text::quoted;
+use agsh_stores::identities::{Hash, VALID};
 use agsh_sys::clock;
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::identities::service::{AGENT, Identities, PERSON, revocation};
-use crate::identities::store::{Hash, VALID};
 use crate::log_entry::user_event;
 use crate::principal::{Principal, RemotePeer, Scope, TokenInfo, name_of};
 use crate::random::random_hex;

@@ -6,4 +6,3 @@ mod inbox;
 mod mailbox;
 
 pub(crate) mod service;
-mod store;

@@ -10,6 +10,8 @@ use agsh_api::proto::{
 };
 use agsh_audit::Filter;
 use agsh_ipc::run::RunId;
+use agsh_stores::request_status::{APPROVED, REFUSED, REVOKED, is_open};
+use agsh_stores::standing::StandingApproval;
 use agsh_sys::clock;
 use tokio::time::{Instant, timeout_at};
 
@@ -20,8 +22,6 @@ use crate::principal::{Principal, Scope};
 use crate::requests::decide::{Approval, check_note, duration, not_found, require_status};
 use crate::requests::history::from_log;
 use crate::requests::reconcile::NANOS_PER_SECOND;
-use crate::requests::standing::StandingApproval;
-use crate::requests::status::{APPROVED, REFUSED, REVOKED, is_open};
 use crate::run::Run;
 
 const MAX_STANDING_SECONDS: u64 = 366 * 86_400;

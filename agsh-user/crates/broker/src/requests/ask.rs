@@ -10,6 +10,7 @@ use agsh_base::error::Context as _;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::error::Error;
 use agsh_policy::{Evaluator, Host, RequestedRights, verbs};
+use agsh_stores::request_status::{APPROVED, REFUSED, REVOKED};
 use agsh_verbs::MAX_REASON_BYTES;
 use serde_json::Value;
 
@@ -18,7 +19,6 @@ use crate::random::random_hex;
 use crate::requests::decide::Approval;
 use crate::requests::denials::recent_denials;
 use crate::requests::service::{MAX_REQUESTS_PER_MINUTE, Requests};
-use crate::requests::status::{APPROVED, REFUSED, REVOKED};
 use crate::run::Run;
 
 const MAX_PENDING: usize = 8;

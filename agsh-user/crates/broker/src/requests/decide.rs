@@ -6,15 +6,16 @@ use std::time::Duration;
 use agsh_api::constants::PENDING;
 use agsh_api::proto::CapabilityRequest;
 use agsh_base::error::Context as _;
+use agsh_base::text::quoted;
 use agsh_ipc::batch::Change;
 use agsh_policy::{Grant, subset};
+use agsh_stores::request_status::{APPROVED, REFUSED, REVOKED};
 use agsh_sys::clock;
 use agsh_verbs::MAX_REASON_BYTES;
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::requests::reconcile::to_unix_nano;
 use crate::requests::service::Requests;
-use crate::requests::status::{APPROVED, REFUSED, REVOKED};
 use crate::run::Run;
 
 const DEFAULT_SECONDS: u64 = 600;

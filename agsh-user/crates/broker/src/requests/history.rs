@@ -6,8 +6,7 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, CapabilityRequest};
 use agsh_audit::{Error, Filter, Log};
 use agsh_policy::Grant;
-
-use crate::requests::status::{closed, is_open};
+use agsh_stores::request_status::{closed, is_open};
 
 const EVENT: &str = "request_changed";
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use agsh_api::constants::PENDING;
 use agsh_api::proto::CapabilityRequest;
+use agsh_stores::request_status::{APPROVED, EXPIRED, REFUSED};
 use serde_json::Value;
 
 use crate::requests::decide::require_status;
 use crate::requests::service::Requests;
-use crate::requests::status::{APPROVED, EXPIRED, REFUSED};
 use crate::run::Run;
 
 /// The note of an approval that the person at the terminal gave once.

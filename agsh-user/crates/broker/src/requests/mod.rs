@@ -11,6 +11,4 @@ mod hold;
 mod reconcile;
 pub(crate) mod run_state;
 pub(crate) mod service;
-mod standing;
-mod status;
 mod terminal;

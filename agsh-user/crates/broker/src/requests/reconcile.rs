@@ -8,12 +8,12 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, CapabilityRequest, Event};
 use agsh_audit::Error;
 use agsh_base::sync::lock;
-use agsh_policy::{Evaluator, Grant};
+use agsh_policy::{Evaluator, Grant, List};
+use agsh_stores::request_status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
 use agsh_sys::clock;
 
 use crate::requests::history::{LatestStates, MAX_KEPT};
 use crate::requests::service::Requests;
-use crate::requests::status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
 use crate::run::Run;
 
 /// The longest sleep while a grant is in force. A timer stops while the machine is suspended, but a grant's time runs
@@ -86,7 +86,8 @@ impl Run {
     pub(crate) fn evaluator_at(&self, nanos: u64) -> Arc<Evaluator> {
         let grants = self.grants_at(nanos);
         let mut cache = lock(&self.requests.evaluator_cache);
-        if grants.is_empty() {
+        let added_floor = lock(&self.requests.added_floor);
+        if grants.is_empty() && added_floor.is_empty() {
             return Arc::clone(&self.base_evaluator);
         }
         if let Some((cached_grants, evaluator)) = &*cache
@@ -94,14 +95,25 @@ impl Run {
         {
             return Arc::clone(evaluator);
         }
-        let widened = Evaluator::new(self.record().sealed.widened(grants.iter().map(|grant| &grant.requested)));
-        let evaluator = widened.map_or_else(|_| Arc::clone(&self.base_evaluator), Arc::new);
+        let with = |grants: &[Grant]| {
+            let mut sealed = self.record().sealed.widened(grants.iter().map(|grant| &grant.requested));
+            sealed.lists.extend(added_floor.iter().cloned());
+            Evaluator::in_force(sealed).map(Arc::new)
+        };
+        // The enforcer has ended a run whose manifest is not valid with the added floor.
+        let evaluator = with(&grants).or_else(|_| with(&[])).unwrap_or_else(|_| Arc::clone(&self.base_evaluator));
         *cache = Some((grants, Arc::clone(&evaluator)));
         evaluator
     }
 
     pub(crate) fn set_grants(&self, grants: Vec<Grant>) {
         self.requests.grants.send_replace(grants);
+        self.apply_grants();
+    }
+
+    pub(crate) fn set_floor(&self, added: Vec<List>) {
+        *lock(&self.requests.added_floor) = added;
+        *lock(&self.requests.evaluator_cache) = None;
         self.apply_grants();
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use agsh_api::proto::CapabilityRequest;
-use agsh_policy::{Evaluator, Grant};
+use agsh_policy::{Evaluator, Grant, List};
 use tokio::sync::watch;
 
 /// What a run has requested, and the grants that it holds as a result.
@@ -14,6 +14,8 @@ pub(crate) struct RunRequests {
     pub all: watch::Sender<Vec<CapabilityRequest>>,
     /// The grants as the enforcer last reported them, including those that have recently ended.
     pub grants: watch::Sender<Vec<Grant>>,
+    /// The lists that the host's floor has gained since the run started.
+    pub added_floor: Mutex<Vec<List>>,
     /// Signals each change to a request. A run shares it with its descendants, and it has a receiver while a person at
     /// the run's terminal attends to their requests.
     pub terminal: Arc<watch::Sender<()>>,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use agsh_audit::Log;
 use agsh_base::home::Home;
+use agsh_stores::standing::StandingApprovals;
 
 use crate::enforcer_client::EnforcerClient;
 use crate::fairness::Throttle;
 use crate::identities::service::Identities;
-use crate::requests::standing::StandingApprovals;
 use crate::run_table::RunTable;
 
 /// The rate limit for all of one user's runs together, repeats included, since a person has to read the requests.

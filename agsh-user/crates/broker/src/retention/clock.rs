@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use agsh_audit::Mark;
+use agsh_stores::validity;
 use agsh_sys::clock;
 
 use crate::marks::CLOCK;
-use crate::validity;
 
 const SECOND: i64 = 1_000_000_000;
 /// How long the wall clock must run without a step before this clock follows it.

@@ -5,14 +5,17 @@ use std::sync::{Arc, Mutex};
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{AddTriggerRequest, AddTriggerResponse, Trigger, TriggerChanged};
 use agsh_base::sync::lock;
+use agsh_base::text::quoted;
 use agsh_ipc::launch::Launch;
 use agsh_ipc::run::RunId;
 use agsh_policy::http::check_secret_name;
 use agsh_sys::clock;
+use agsh_triggers::store::{self, StoredTrigger};
+use agsh_triggers::when::{self, Source};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::fairness::Throttle;
 use crate::log_entry::user_event;
 use crate::principal::Principal;
@@ -20,8 +23,6 @@ use crate::random::random_hex;
 use crate::stored_launches::terms;
 use crate::triggers::firing::MAX_WAITING;
 use crate::triggers::service::{ArmedTrigger, Triggers};
-use crate::triggers::store::{self, StoredTrigger};
-use crate::triggers::when::{self, Source};
 
 /// Triggers are limited because each one that watches files has a process of its own.
 const MAX_TRIGGERS_PER_USER: usize = 64;

@@ -3,13 +3,9 @@
 
 mod api;
 mod arming;
-mod clock;
 mod depth;
 mod firing;
-mod schedule;
 
 pub(crate) mod service;
 mod sources;
-mod store;
 pub(crate) mod webhook;
-mod when;

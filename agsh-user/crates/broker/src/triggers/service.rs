@@ -9,16 +9,17 @@ use agsh_audit::Log;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_base::text;
+use agsh_base::text::quoted;
+use agsh_triggers::store::StoredTrigger;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{ControlError, quoted};
+use crate::error::ControlError;
 use crate::fairness::Throttle;
 use crate::log_readers::LogReaders;
 use crate::run_table::RunTable;
 use crate::stored_launches::LaunchClient;
 use crate::triggers::depth::EndedRuns;
-use crate::triggers::store::StoredTrigger;
 
 pub(crate) struct Triggers {
     pub home: Home,

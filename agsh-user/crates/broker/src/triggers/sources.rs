@@ -11,15 +11,15 @@ use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_ipc::unattended::{LauncherCommand, Report, TRIGGER_LABEL};
 use agsh_sys::clock;
+use agsh_triggers::clock::{Decision, decide};
+use agsh_triggers::schedule::Schedule;
+use agsh_triggers::when::{Matches, Source};
 use tokio::time::Instant;
 
 use crate::error::ControlError;
 use crate::stored_launches::UnattendedLauncher;
-use crate::triggers::clock::{Decision, decide};
 use crate::triggers::depth::{MAX_DEPTH, depth_of};
-use crate::triggers::schedule::Schedule;
 use crate::triggers::service::{ArmedTrigger, Cause, Triggers};
-use crate::triggers::when::{Matches, Source};
 
 /// How soon a schedule notices that the clock was set, or that the machine was suspended.
 const CLOCK_POLL_INTERVAL: Duration = Duration::from_secs(1);

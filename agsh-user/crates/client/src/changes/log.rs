@@ -77,7 +77,7 @@ async fn next(events: &mut Streaming<Event>) -> anyhow::Result<Option<Event>> {
 impl Reader {
     async fn tail(&mut self, run: &str, from_seq: u64, kinds: &[&str]) -> anyhow::Result<Streaming<Event>> {
         let kinds = kinds.iter().map(ToString::to_string).collect();
-        into_result(self.0.tail(TailRequest { from_seq, run_id: run.into(), follow: false, kinds }).await)
+        into_result(self.0.tail(TailRequest { from_seq, run_id: run.into(), kinds, ..TailRequest::default() }).await)
     }
 
     async fn start_of(&mut self, run: &str) -> anyhow::Result<Event> {
@@ -87,7 +87,10 @@ impl Reader {
 
     async fn evidence(&mut self, run: &str) -> anyhow::Result<Evidence> {
         let start = self.start_of(run).await?;
-        let mut evidence = Evidence { has_all_events: start.enforcement == Tier::Bpf.name(), ..Evidence::default() };
+        let mut evidence = Evidence {
+            has_all_events: Tier::of_enforcement(&start.enforcement) == Some(Tier::Bpf),
+            ..Evidence::default()
+        };
         evidence.runs.extend(member(&start));
         let end_seq = self.add_events(&mut evidence, 0).await?;
         let mut later = self.tail("", start.seq + 1, &["run_started"]).await?;

@@ -1,6 +1,7 @@
 //! `agsh audit`: reads and checks the log, as a client of the gRPC service.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use agsh_api::constants::MAX_EVENT_BYTES;
@@ -10,7 +11,7 @@ use agsh_api::proto::{Event, StatusRequest, StatusResponse, TailRequest};
 use agsh_api::render;
 use agsh_base::exit_code::FAILED;
 use agsh_base::home::Home;
-use agsh_base::output;
+use agsh_base::{output, text};
 use agsh_mcp::hangup;
 use clap::builder::NonEmptyStringValueParser;
 use tonic::transport::Channel;
@@ -18,6 +19,7 @@ use tonic::{Code, Response, Status, Streaming};
 
 use crate::commands::verify::{self, verify};
 use crate::connection;
+use crate::event_filter::RunFilter;
 
 /// The size limit for one streamed message. Escaping as JSON can turn each byte of an event into six.
 const MAX_MESSAGE_BYTES: usize = 7 * MAX_EVENT_BYTES;
@@ -32,7 +34,7 @@ pub struct Args {
 enum Action {
     /// Print events in order, one per line.
     Tail(Tail),
-    /// Check the hash chain. Exits with 0 if the log is intact, 1 if it is not, and 2 on an error.
+    /// Check the hash chain and its signatures. Exits with 0 if the log is intact, 1 if it is not, and 2 on an error.
     Verify(verify::Args),
     /// Show the state of the log and the progress of its exporters. Exits with 1 if writing or an export is failing.
     Status {
@@ -47,6 +49,17 @@ pub struct Tail {
     /// Print only the events of this run.
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub run: Option<String>,
+    /// Only events of these kinds, such as `kernel_denied`. Can be repeated.
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub kind: Vec<String>,
+    /// Only events about this: a path or a URL with all that is beneath it, a file's name, or a host.
+    #[arg(long, value_name = "TARGET", value_parser = parse_target)]
+    pub target: Option<String>,
+    /// Only denials, and what a run that observes would have been denied.
+    #[arg(long)]
+    pub denied: bool,
+    #[command(flatten)]
+    pub filter: RunFilter,
     /// Start at this sequence number.
     #[arg(long, value_name = "SEQ", default_value_t = 1)]
     pub from: u64,
@@ -68,6 +81,19 @@ pub enum Format {
     Json,
     /// The Open Cybersecurity Schema Framework, as JSON.
     Ocsf,
+}
+
+/// Makes a relative path absolute. Events have real paths, so links are resolved if the file exists.
+fn parse_target(target: &str) -> Result<String, String> {
+    if target.is_empty() {
+        return Err("write a path, a file's name, a host or a URL".into());
+    }
+    if target.contains("://") || !(target.contains('/') || [".", ".."].contains(&target)) {
+        return Ok(target.into());
+    }
+    let path =
+        Path::new(target).canonicalize().or_else(|_| std::path::absolute(target)).map_err(|error| error.to_string())?;
+    Ok(text::from_os(agsh_sys::path::normalize(&path)))
 }
 
 pub(crate) fn run(args: Args) -> ExitCode {
@@ -128,7 +154,10 @@ async fn print_events(
         from_seq: options.from,
         run_id: options.run.clone().unwrap_or_default(),
         follow: options.follow,
-        kinds: Vec::new(),
+        kinds: options.kind.clone(),
+        target: options.target.clone().unwrap_or_default(),
+        denied: options.denied,
+        ..options.filter.to_request()?
     };
     let mut audit = AuditClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let format = if options.json { Format::Json } else { options.format };

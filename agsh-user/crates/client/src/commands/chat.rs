@@ -38,7 +38,7 @@ enum Action {
 fn store_chat_launch(flags: &RunFlags, home: &Home) -> anyhow::Result<String> {
     let mut flags = flags.clone();
     flags.identity.get_or_insert_with(|| DEFAULT_IDENTITY.into());
-    let sealed_launch = flags.seal(&Work::Chat, home, &GrpcBroker)?;
+    let sealed_launch = flags.seal_for_later(&Work::Chat, home, &GrpcBroker)?;
     store_launch(sealed_launch, Work::Chat, Vec::new(), home)
 }
 

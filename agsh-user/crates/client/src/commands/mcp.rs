@@ -46,7 +46,7 @@ fn parse_origin(text: &str) -> Result<String, String> {
 
 pub(crate) fn run(args: &Args) -> ExitCode {
     match serve(args) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(exit_code) => exit_code.into(),
         Err(error) => {
             output::report(&error);
             ExitCode::from(EXIT_FAILED)
@@ -54,17 +54,19 @@ pub(crate) fn run(args: &Args) -> ExitCode {
     }
 }
 
-fn serve(args: &Args) -> anyhow::Result<()> {
+fn serve(args: &Args) -> anyhow::Result<u8> {
     let home = Home::from_env();
     // Listen before starting the run. That fails early, and it happens before root is dropped, which the TLS key or the
     // port may need.
     let listening = args.http.map(|address| listen(args, address)).transpose()?;
     let joined = if args.flags.is_empty() { own_run(&home)? } else { None };
+    let mut verdict = None;
     let (run_id, launched) = if let Some(run_id) = joined {
         (run_id, None)
     } else {
         let work = Work::Command(Vec::new());
         let launched = start_run(&args.flags, &work, &home, false, &GrpcBroker)?;
+        verdict = args.flags.verdict.prepare()?;
         launched.begin(&work, &[], [false; 3])?;
         output::print_error(&format!(
             "serving run {}. The verbs are sandboxed; the client and any tools of its own are not. \
@@ -83,10 +85,12 @@ fn serve(args: &Args) -> anyhow::Result<()> {
     });
     // Do not wait for the runtime's threads, since one may still be blocked on a read of standard input.
     runtime.shutdown_background();
+    let run = launched.as_ref().map(Launched::run);
     if let Some(launched) = launched {
         launched.finish(None);
     }
-    served
+    served?;
+    verdict.zip(run).map_or(Ok(0), |(verdict, run)| verdict.give(&home, run, 0, &GrpcBroker))
 }
 
 /// Returns the id of the run that this process appears to be in, which is empty if the id is unknown. This is only a

@@ -1,6 +1,7 @@
 //! The flags and entry points of the commands that `agsh-launch` does not implement.
 
 pub(crate) mod agent;
+pub(crate) mod attest;
 pub mod audit;
 pub(crate) mod board;
 pub(crate) mod changes;

@@ -113,7 +113,7 @@ impl Add {
         };
         let matches: BTreeMap<_, _> = self.matches.iter().cloned().collect();
         anyhow::ensure!(matches.len() == self.matches.len(), "--match gives one field twice; write {{a,b}} for either");
-        let sealed_launch = self.flags.seal(&work, home, &GrpcBroker)?;
+        let sealed_launch = self.flags.seal_for_later(&work, home, &GrpcBroker)?;
         let watched = watch::resolve(&self.watch, &sealed_launch.launch.sealed)?;
         let kind = if self.cron.is_some() {
             "cron"

@@ -1,15 +1,22 @@
-//! `agsh audit verify`: checks the log's hash chain, and optionally compares it with an export.
+//! `agsh audit verify`: checks the log's hash chain and its signatures, and optionally compares it with an export.
 
 use std::io::{BufRead as _, BufReader, Read as _, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use agsh_api::device::DEVICE;
 use agsh_api::proto::audit_client::AuditClient;
-use agsh_api::proto::{TailRequest, VerifyRequest, VerifyResponse};
+use agsh_api::proto::{TailRequest, VerifyRequest, VerifyResponse, rfc3339};
+use agsh_base::binary::Binary;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
+use agsh_ipc::signing::VERIFY_ARGUMENT;
+use agsh_policy::Source;
+use agsh_sys::wire;
 use anyhow::{Context as _, ensure};
+use prost::Message as _;
 use serde::Deserialize;
 use tonic::transport::Channel;
 
@@ -28,6 +35,12 @@ pub struct Args {
     /// Also check the log against exported JSON lines, in OCSF or as `audit tail --json` prints them.
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "head")]
     against: Vec<PathBuf>,
+    /// The public key that must have signed the log, in PEM [default: the one that this host publishes].
+    #[arg(long, value_name = "FILE")]
+    key: Option<PathBuf>,
+    /// Check this copy of a log, without the services.
+    #[arg(long, value_name = "FILE", requires = "key", conflicts_with_all = ["head", "against"])]
+    log: Option<PathBuf>,
     /// Print the result as a JSON object.
     #[arg(long)]
     json: bool,
@@ -114,13 +127,38 @@ pub async fn verify(home: &Home, args: Args, out: &mut impl Write) -> anyhow::Re
     links.sort_by_key(|link| link.0);
     let expected_seq = links.last().map_or(0, |link| link.0);
     let expected_hash = links_of(&links, expected_seq).first().map(|link| hex::encode(link.1)).unwrap_or_default();
-    let mut audit = AuditClient::new(connection::connect(home).await?);
-    let mut report = connection::into_result(audit.verify(VerifyRequest { expected_seq, expected_hash }).await)?;
-    if !args.against.is_empty() {
-        find_first_difference(&mut audit, &links, &mut report).await?;
+    let public_key = args.key.as_deref().map(Source::read).transpose()?.map(|file| file.text().to_owned());
+    ensure!(public_key.as_ref().is_none_or(|key| !key.is_empty()), "the key's file is empty");
+    let public_key = public_key.unwrap_or_default();
+    let mut report = if let Some(log) = &args.log {
+        verify_copy(log, &public_key)?
+    } else {
+        let mut audit = AuditClient::new(connection::connect(home).await?);
+        let request = VerifyRequest { expected_seq, expected_hash, public_key };
+        let mut report = connection::into_result(audit.verify(request).await)?;
+        if !args.against.is_empty() {
+            find_first_difference(&mut audit, &links, &mut report).await?;
+        }
+        report
+    };
+    if args.key.is_some() && report.intact && report.signed_through_seq == 0 {
+        report = VerifyResponse { intact: false, problem: "nothing in it is signed".into(), ..report };
     }
     output::print(out, &if args.json { output::json(&report)? } else { describe(&report, expected_seq) })?;
     Ok(if report.intact { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Only `agsh-broker` has the code that reads a log's file.
+fn verify_copy(log: &Path, key: &str) -> anyhow::Result<VerifyResponse> {
+    let (socket, helpers_end) = UnixStream::pair()?;
+    let mut helper = Command::new(Binary::Broker.path()?)
+        .arg(VERIFY_ARGUMENT)
+        .stdin(OwnedFd::from(helpers_end))
+        .spawn()
+        .context("cannot start agsh-broker")?;
+    let answer = wire::send(&socket, &(log, key)).and_then(|()| wire::receive::<Result<Vec<u8>, String>>(&socket));
+    helper.wait()?;
+    Ok(VerifyResponse::decode(answer.context("agsh-broker has not answered")?.map_err(anyhow::Error::msg)?.as_slice())?)
 }
 
 /// Compares every exported link with the log, and records the first difference in `report`. The last link alone can
@@ -156,6 +194,13 @@ fn describe(report: &VerifyResponse, expected_seq: u64) -> String {
     }
     let mut lines =
         vec![format!("The log is intact through event {}, whose hash is {}.", report.head_seq, report.head_hash)];
+    lines.push(match report.signed_through_seq {
+        0 => "Nothing in it is signed.".into(),
+        seq => format!(
+            "It is signed through event {seq}, and has been signed since {}.",
+            rfc3339(report.signed_since_unix_nano, 0)
+        ),
+    });
     let pruned = report.pruned_through_seq;
     if pruned != 0 {
         lines.push(format!("Retention has dropped events up to {pruned}."));

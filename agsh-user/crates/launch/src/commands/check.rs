@@ -1,14 +1,15 @@
 //! `agsh check`: seals and compiles a manifest as the start of a run would, but starts nothing.
 
 use std::io::Write as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
 use agsh_manifest::redacted;
-use agsh_policy::{Evaluator, Mounts, SealedManifest, compile};
+use agsh_policy::host::files;
+use agsh_policy::{Evaluator, Mounts, Roles, SealedManifest, compile};
 use anyhow::Context as _;
 
 use crate::flags::PolicyFlags;
@@ -16,7 +17,11 @@ use crate::flags::PolicyFlags;
 #[derive(clap::Args)]
 pub struct Args {
     /// The manifest file.
-    file: PathBuf,
+    #[arg(required_unless_present = "host")]
+    file: Option<PathBuf>,
+    /// Validate this file as a host.toml instead, and the roles in the directory `roles` beside it.
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["file", "workspace", "user"])]
+    host: Option<PathBuf>,
     /// The project's directory [default: the current one].
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
@@ -29,13 +34,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> ExitCode {
-    let name = text::printable(&text::from_os(&args.file));
-    let flags =
-        PolicyFlags { manifest: Some(args.file), workspace: args.workspace, user: args.user, ..Default::default() };
-    let result = check(&flags);
+    let name =
+        args.file.as_ref().or(args.host.as_ref()).map(|path| text::printable(&text::from_os(path))).unwrap_or_default();
+    let flags = PolicyFlags { manifest: args.file, workspace: args.workspace, user: args.user, ..Default::default() };
+    let result = match &args.host {
+        Some(host) => check_host(host).map(|()| None),
+        None => check(&flags).map(Some),
+    };
     let report = match (&result, args.json) {
-        (Ok(sealed), false) => Some(format!("{name} is valid (sha256 {})", redacted::sha256(sealed))),
-        (Ok(sealed), true) => {
+        (Ok(None), false) => Some(format!("{name} is valid, and so is each role beside it")),
+        (Ok(None), true) => Some(r#"{"valid":true}"#.into()),
+        (Ok(Some(sealed)), false) => Some(format!("{name} is valid (sha256 {})", redacted::sha256(sealed))),
+        (Ok(Some(sealed)), true) => {
             Some(format!(r#"{{"valid":true,"sha256":"{}","sealed":{}}}"#, redacted::sha256(sealed), sealed.canonical()))
         }
         (Err(error), json) => {
@@ -52,6 +62,13 @@ pub fn run(args: Args) -> ExitCode {
         let _ = writeln!(std::io::stdout(), "{report}");
     }
     if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn check_host(path: &Path) -> anyhow::Result<()> {
+    let home = Home::from_env();
+    files::check_host(&home, path)?;
+    let beside = Home { config: path.parent().unwrap_or(path).into(), ..home };
+    Ok(Roles::files(&beside).iter().try_for_each(|role| files::check(&beside, role))?)
 }
 
 fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {

@@ -10,8 +10,11 @@ use agsh_ipc::check::Check;
 use agsh_ipc::host_checks;
 use agsh_ipc::installation::Installation;
 use agsh_ipc::launch::{Reply, Request};
+use agsh_policy::host::files;
+use agsh_policy::{Host, Mode};
 use anyhow::bail;
 
+use crate::flags::PolicyFlags;
 use crate::services;
 
 #[derive(clap::Args)]
@@ -33,13 +36,46 @@ pub fn run(args: &Args) -> ExitCode {
         }
     }
     checks.extend(faulty_binaries);
+    let policy = check_policy(&Home::from_env());
+    let verdict = if policy.iter().any(|check| !check.ok) {
+        "agsh will refuse each run that needs a file which is not valid."
+    } else if checks.iter().any(|check| !check.ok) {
+        "agsh will not start a run of the bpf tier here. `--enforcement landlock` gives a weaker sandbox."
+    } else if Host::load(&Home::from_env()).is_ok_and(|host| host.mode() == Some(Mode::Observe)) {
+        "This host can enforce manifests, but is set to only observe them."
+    } else {
+        "This host enforces manifests."
+    };
+    checks.extend(policy);
     let ok = checks.iter().all(|check| check.ok);
     let report = if args.json {
         serde_json::json!({ "ok": ok, "checks": checks }).to_string()
     } else {
-        format_checks(&checks, ok)
+        format_checks(&checks, verdict)
     };
     if output::print(&mut stdout(), &report).is_ok() && ok { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Validates `host.toml`, the operator's roles and the user's own. It has no line if there are none of them.
+fn check_policy(home: &Home) -> Vec<Check> {
+    let user_config = PolicyFlags::default().user_directories().ok().map(|directories| directories.config);
+    let home = Home { user_config, ..home.clone() };
+    let paths = files::list(&home);
+    let errors = paths.iter().filter_map(|path| files::check(&home, path).err());
+    let mut checks: Vec<_> =
+        errors.map(|error| Check::failed("policy", describe(&error), "correct the file")).collect();
+    if checks.is_empty() {
+        match Host::load(&home) {
+            Err(error) => checks.push(Check::failed("policy", describe(&error), "correct the file")),
+            Ok(_) if paths.is_empty() => {}
+            Ok(host) if host.mode() == Some(Mode::Observe) => {
+                checks
+                    .push(Check::passed("policy", "valid; rollout.mode is \"observe\", so manifests are NOT enforced"));
+            }
+            Ok(_) => checks.push(Check::passed("policy", "host.toml and the roles are valid")),
+        }
+    }
+    checks
 }
 
 fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
@@ -51,7 +87,7 @@ fn enforcer_checks(home: &Home) -> anyhow::Result<Vec<Check>> {
     }
 }
 
-fn format_checks(checks: &[Check], ok: bool) -> String {
+fn format_checks(checks: &[Check], verdict: &str) -> String {
     let mut lines = Vec::new();
     for check in checks {
         let detail: Vec<_> = check.detail.lines().map(text::printable).collect();
@@ -60,10 +96,6 @@ fn format_checks(checks: &[Check], ok: bool) -> String {
             lines.push(format!("{:20} fix: {fix}", ""));
         }
     }
-    lines.push(if ok {
-        "This host enforces manifests.".into()
-    } else {
-        "agsh will not start a run of the bpf tier here. `--enforcement landlock` gives a weaker sandbox.".into()
-    });
+    lines.push(verdict.into());
     lines.join("\n")
 }

@@ -14,7 +14,7 @@ use agsh_ipc::ending::{Ending, Reason};
 use agsh_ipc::launch::{Reply, Request, SILENCE_TIMEOUT, Spawn};
 use agsh_ipc::run::{NO_NAMESPACE, RunId, Tier};
 use agsh_jobs::unfinished::WriteFinisher;
-use agsh_policy::SealedManifest;
+use agsh_policy::{Observing, SealedManifest};
 use agsh_project::amend::ManifestFile;
 use agsh_sys::wire;
 use anyhow::{Context as _, bail, ensure};
@@ -158,6 +158,12 @@ impl Launched {
         (launched.recorder, launched.record) = started.unzip();
         let top = launched.driven.as_ref().unwrap_or(&launched.sandbox);
         launched.lender = broker.lend_secrets(home, top.run, &top.sealed, logins)?;
+        if let Some(chosen_by) = launched.sandbox.sealed.observing {
+            let why = if chosen_by == Observing::Host { ", as this host is set to" } else { "" };
+            output::print_error(&format!(
+                "only observing{why}: the manifest is not enforced, and what it would deny is logged"
+            ));
+        }
         if !gaps.is_empty() {
             output::print_error(&launched.summarize_gaps(&gaps));
         }

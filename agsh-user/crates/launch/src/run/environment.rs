@@ -108,7 +108,7 @@ pub(crate) fn for_run(
 /// that a denied program does not shadow an allowed one. The other system directories follow, so that a denied program
 /// is reported as denied and not as missing.
 fn path(sealed: &SealedManifest, caller_env: &CallerEnv) -> anyhow::Result<OsString> {
-    let evaluator = Evaluator::new(sealed.clone())?;
+    let evaluator = Evaluator::in_force(sealed.clone())?;
     let grants: Vec<_> =
         sealed.programs().map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix }).collect();
     let has_a_grant = |directory: &PathBuf| {

@@ -55,6 +55,7 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let on_terminal = stdio.map(|fd| fd.is_terminal());
     let mut launched = start_run(flags, work, &home, on_terminal.contains(&true), broker)?;
 
+    let verdict = flags.verdict.prepare()?;
     let mut passed_over = PassedOver::find(&launched.sandbox.sealed, launched.sandbox.variable("PATH"));
     passed_over.warn_at_start(work, launched.sandbox.tier);
 
@@ -89,17 +90,19 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     }
     let mut runs = vec![launched.run(), launched.sandbox.run];
     let limits = launched.sandbox.sealed.limits.clone();
+    let is_observing = launched.sandbox.sealed.observing.is_some();
+    let run = launched.run();
     runs.dedup();
     let record = launched.record.take();
     let ending = launched.finish(ending);
     streams.finish()?;
-    broker.show_footer(&home, &Ended { runs, limits, ending, exit_code: exit_code(ending), passed_over });
+    broker.show_footer(&home, &Ended { runs, limits, is_observing, ending, exit_code: exit_code(ending), passed_over });
     if let Some(record) = record
         && on_terminal[2]
     {
         record.print_summary(&*broker.log_reader(&home));
     }
-    Ok(exit_code(ending))
+    verdict.map_or(Ok(exit_code(ending)), |verdict| verdict.give(&home, run, exit_code(ending), broker))
 }
 
 /// Relays signals and terminal I/O between the caller and the run.

@@ -13,4 +13,5 @@ pub(crate) mod sealed_launch;
 pub(crate) mod start;
 mod streams;
 mod terminal;
+pub(crate) mod verdict;
 pub(crate) mod work;

@@ -53,7 +53,7 @@ impl PassedOver {
         };
         let mut replacements: Vec<_> = names.into_iter().filter_map(replacement).collect();
         if !replacements.is_empty()
-            && let Ok(evaluator) = Evaluator::new(sealed.clone())
+            && let Ok(evaluator) = Evaluator::in_force(sealed.clone())
         {
             replacements.retain(|it| evaluator.decide_on_host(&it.taken, Rights::EXEC).allowed);
         }

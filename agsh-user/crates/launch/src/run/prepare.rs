@@ -2,16 +2,16 @@
 
 use std::path::PathBuf;
 
-use agsh_base::error::Error;
+use agsh_base::error::{Error, describe};
 use agsh_base::home::Home;
 use agsh_base::output::print_error;
 use agsh_base::text;
 use agsh_ipc::host_checks;
-use agsh_ipc::launch::{Launch, Spawn};
+use agsh_ipc::launch::{Attempt, Launch, Spawn};
 use agsh_ipc::refusal::Refusal;
 use agsh_ipc::run::Tier;
 use agsh_manifest::guards;
-use agsh_policy::{SealedManifest, Source};
+use agsh_policy::{Host, Observing, SealedManifest, Source};
 use anyhow::{Context as _, ensure};
 use nix::unistd::{User, geteuid};
 
@@ -21,6 +21,7 @@ use crate::flags::{MergedFlags, PolicyFlags, Purpose};
 use crate::plan;
 use crate::run::environment::CallerEnv;
 use crate::run::sealed_launch::SealedLaunch;
+use crate::run::verdict::VerdictFlags;
 use crate::run::work::{Work, require_model};
 use crate::user::drop_root;
 use crate::{choices, services};
@@ -38,6 +39,8 @@ pub struct RunFlags {
     /// Keep no copy of the workspace, so that `agsh changes` and `agsh undo` know nothing of this run.
     #[arg(long)]
     no_undo: bool,
+    #[command(flatten)]
+    pub verdict: VerdictFlags,
     /// The request for a child, as JSON. The `spawn_agent` verb passes it.
     #[arg(long, hide = true)]
     order: Option<String>,
@@ -71,7 +74,7 @@ impl RunFlags {
 
     /// Whether no flag asks for a new run.
     pub fn is_empty(&self) -> bool {
-        self.policy.is_empty() && self.identity.is_none()
+        self.policy.is_empty() && self.identity.is_none() && !self.verdict.is_wanted()
     }
 
     /// Builds the request for a child run, whose manifest is sealed later by the enforcer's helper. Also returns the
@@ -90,6 +93,11 @@ impl RunFlags {
         ensure!(policy.allow.is_empty(), "a child's rights are those of its manifest; drop the --allow flags");
         ensure!(policy.agent.is_none(), "an agent's login cannot be read from inside a run; use `agsh run`");
         ensure!(!self.no_undo, "a child's changes are recorded with its parent's; drop --no-undo");
+        ensure!(!policy.observe, "a child observes only if its parent does; drop --observe");
+        ensure!(
+            !self.verdict.is_wanted(),
+            "a run cannot read the log; give --fail-on-denial and --report to the topmost run"
+        );
         let spawn = match &self.order {
             Some(order) => serde_json::from_str(order).context("--order is malformed")?,
             None => Spawn {
@@ -109,7 +117,21 @@ impl RunFlags {
     /// Under root, this process permanently becomes the run's user before it parses the manifest or looks at the
     /// workspace. Until then it parses the task file, which can name the user, the tier and the manifest, and it reads
     /// the manifest's text. Either file may be one that only root can read.
-    pub fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
+    pub(super) fn seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
+        self.try_seal(work, home, broker).inspect_err(|error| {
+            let workspace =
+                std::path::absolute(self.policy.workspace.as_deref().unwrap_or(".".as_ref())).unwrap_or_default();
+            services::report_refusal(home, &Attempt::new(&work.for_log(), &workspace), &describe(error.as_ref()));
+        })
+    }
+
+    /// As [`Self::seal`], for the runs that a trigger or a chat will start.
+    pub fn seal_for_later(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
+        ensure!(!self.verdict.is_wanted(), "no command waits for these runs; drop --fail-on-denial and --report");
+        self.try_seal(work, home, broker)
+    }
+
+    fn try_seal(&self, work: &Work, home: &Home, broker: &dyn BrokerClient) -> anyhow::Result<SealedLaunch> {
         let MergedFlags { mut policy, enforcement, env } = self.policy.merge_task_file()?;
         if let Work::Plan { plan, .. } = work {
             plan::policy::merge_into_flags(plan, &mut policy);
@@ -123,10 +145,14 @@ impl RunFlags {
             drop_root(&user)?;
         }
 
+        let host = Host::load(home)?;
+        host.check_tier(tier == Tier::Bpf)?;
+        policy.observing = host.choose_mode(policy.observe.then_some(Observing::User), tier == Tier::Bpf)?;
         let (mut sealed, mut detected) = if let Some(sources) = &sources {
             policy.seal(sources, &user, home, Purpose::Start)?
         } else {
             let mut sealed = self.past_manifest.as_deref().cloned().context("the run has no manifest")?;
+            sealed.observing = policy.observing;
             guards::renew_guards(&mut sealed)?;
             (sealed, Detected::default())
         };

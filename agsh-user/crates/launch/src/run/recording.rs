@@ -64,8 +64,8 @@ impl Recording {
             return Ok(None);
         }
         let manifests: Vec<_> = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().collect();
-        let may_write = manifests.iter().any(may_write_in_workspace);
-        let evaluators = manifests.into_iter().map(Evaluator::new).collect::<Result<Vec<_>, _>>()?;
+        let may_write = sealed.observing.is_some() || manifests.iter().any(may_write_in_workspace);
+        let evaluators = manifests.into_iter().map(Evaluator::in_force).collect::<Result<Vec<_>, _>>()?;
         let prepare = || {
             let store = Arc::new(Store::open(home.changes(nix::unistd::geteuid().as_raw(), &sealed.home), settings)?);
             let scope = scope_of(sealed, launch.tier, &evaluators, &store, home);

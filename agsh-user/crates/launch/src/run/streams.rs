@@ -39,7 +39,7 @@ impl<'a> Streams<'a> {
             let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
             let evaluator = match &evaluator {
                 Some(evaluator) => evaluator,
-                None => evaluator.insert(Evaluator::new(sealed.clone())?),
+                None => evaluator.insert(Evaluator::in_force(sealed.clone())?),
             };
             if evaluator.decide_on_host(&path, need).allowed {
                 continue;

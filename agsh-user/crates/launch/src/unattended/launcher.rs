@@ -11,6 +11,7 @@ use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_ipc::launch::{Launch, StoredLaunch};
+use agsh_ipc::run::Tier;
 use agsh_ipc::unattended::{LABELS, LauncherCommand, LauncherInit, Report};
 use agsh_manifest::guards;
 use agsh_policy::Host;
@@ -68,7 +69,9 @@ fn start(
 ) -> anyhow::Result<Launched> {
     ensure!(labels.keys().all(|key| LABELS.contains(&key.as_str())), "a label is unknown");
     launch.scope.extend(labels);
-    Host::load(home)?.renew_own_grants(&mut launch.sealed, home);
+    let host = Host::load(home)?;
+    host.renew_own_grants(&mut launch.sealed, home);
+    launch.sealed.observing = host.choose_mode(launch.sealed.observing, launch.tier == Tier::Bpf)?;
     guards::renew_guards(&mut launch.sealed)?;
     Launched::top_level(
         SealedLaunch {

@@ -34,6 +34,16 @@ impl<'a> GuardBuilder<'a> {
         hits(self.sealed, &Subject::path(path)).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared()
     }
 
+    /// As [`Self::rights_at`], for deciding whether `path` needs a guard. A run that observes is not held by its own rules.
+    pub(crate) fn exposed_at(&self, path: &Path) -> Rights {
+        if self.sealed.observing.is_none() || self.sealed.private_dir_of(path).is_some() {
+            return self.rights_at(path);
+        }
+        let holding =
+            hits(self.sealed, &Subject::path(path)).into_iter().filter(|hit| hit.list.author != Author::Manifest);
+        holding.fold(Effect::of(Kind::Write), |sum, hit| sum | hit.effect).declared()
+    }
+
     /// Adds `pattern` to the buffered list of this kind and author, under a rule with the origin and text of
     /// `template`.
     pub(crate) fn add(&mut self, (kind, author): (Kind, Author), template: &Rule, pattern: Pattern) {
@@ -55,7 +65,7 @@ impl<'a> GuardBuilder<'a> {
     pub(crate) fn protect(&mut self, path: &Path, template: &Rule) {
         let Some((real, way)) = self.links.resolve_path(path) else { return };
         for path in way.into_iter().chain([real]) {
-            if self.rights_at(&path).contains(Rights::WRITE) && !is_device(&path) {
+            if self.exposed_at(&path).contains(Rights::WRITE) && !is_device(&path) {
                 self.protect_exact_path(&path, template);
             }
         }

@@ -233,7 +233,7 @@ impl SettingsReader<'_, '_> {
         let workspace = self.builder.sealed.workspace.clone();
         let is_plain = relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         let is_in_the_home = relative.starts_with("~") || relative.starts_with("$HOME");
-        if is_plain && !is_in_the_home && self.builder.rights_at(&workspace).contains(Rights::WRITE) {
+        if is_plain && !is_in_the_home && self.builder.exposed_at(&workspace).contains(Rights::WRITE) {
             let names =
                 relative.iter().filter(|name| *name != ".").map(|name| Part::Literal(name.to_string_lossy().into()));
             let pattern =

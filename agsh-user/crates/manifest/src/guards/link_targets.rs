@@ -103,7 +103,7 @@ fn guard_link_target(builder: &mut GuardBuilder, link: &Path, kind: Kind, rule: 
     }
     if kind != Kind::Deny {
         builder.protect(link, rule);
-    } else if builder.rights_at(&real).contains(Rights::READ) && !real.starts_with("/usr") && !real.starts_with("/etc")
+    } else if builder.exposed_at(&real).contains(Rights::READ) && !real.starts_with("/usr") && !real.starts_with("/etc")
     {
         builder.add((kind, Author::Found), rule, Pattern::literal(&real));
     }

@@ -98,6 +98,7 @@ pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
     let repository = repository::discover(&sealed.workspace, &[&home]);
     add(sealed, &home, repository, &mut links)?;
     if let Some(engine) = &mut sealed.engine {
+        engine.observing = sealed.observing;
         renew_guards(engine)?;
     }
     Ok(())
@@ -122,7 +123,8 @@ pub(super) fn add(
     let git_dir = workspace.join(".git");
     let places = PathVariables { workspace: &workspace, home: &home, git_dir: Some(&git_dir) };
     let secret_names = group(SECRETS, &places, Author::Found)?;
-    let mut scan = Scan::of(sealed, &secret_names, &dependencies(&places)?);
+    let in_force = sealed.observing.map(|_| sealed.in_force());
+    let mut scan = Scan::of(in_force.as_ref().unwrap_or(sealed), &secret_names, &dependencies(&places)?);
     links.warnings.extend(scan.warning());
     sealed.survey = Survey { user_config: sealed.survey.user_config.take(), ..Survey::default() };
 

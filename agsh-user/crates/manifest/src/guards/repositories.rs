@@ -46,7 +46,7 @@ pub(crate) fn guard(
     for git_dir in repositories.iter().map(|it| &it.git_dir).chain(scan.bare.iter().filter(is_real)) {
         // The rules of a repository cover its submodules too.
         let is_covered = git_dirs.iter().any(|known| git_dir == known || git_dir.starts_with(known.join("modules")));
-        if !is_covered && builder.rights_at(&git_dir.join("refs/remotes")).contains(Rights::WRITE) {
+        if !is_covered && builder.exposed_at(&git_dir.join("refs/remotes")).contains(Rights::WRITE) {
             git_dirs.push(git_dir);
         }
     }
@@ -116,7 +116,7 @@ fn keep_in_place(builder: &mut GuardBuilder, Repository { work_tree, git_dir, ow
         kept.push((Kind::DenyWrite, builder.sealed.workspace.join(".git")));
     }
     for (kind, path) in kept {
-        if builder.rights_at(&path).contains(Rights::WRITE) {
+        if builder.exposed_at(&path).contains(Rights::WRITE) {
             builder.add((kind, Author::Found), &guard_rule(&path, REASON), Pattern::literal(&path));
         }
     }

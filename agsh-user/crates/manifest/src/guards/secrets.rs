@@ -53,7 +53,7 @@ pub(crate) fn hide(
         let Some((real, _)) = builder.links.resolve_path(&path) else { continue };
         let is_unguarded = |path: &Path| builder.sealed.unguarded().any(|it| it.compare(&Subject::path(path)).covered);
         // A file that is already unreadable gets no stand-in, so that reading it still fails.
-        if is_unguarded(&path) || is_unguarded(&real) || !builder.rights_at(&real).contains(Rights::READ) {
+        if is_unguarded(&path) || is_unguarded(&real) || !builder.exposed_at(&real).contains(Rights::READ) {
             continue;
         }
         match stand_in(&real, kind, &mut index) {

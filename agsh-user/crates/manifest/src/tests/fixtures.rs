@@ -32,6 +32,7 @@ pub(crate) fn bare(files: &[impl AsRef<str>]) -> SealedManifest {
         lists: lists.collect::<Vec<_>>().into(),
         ceiling: None,
         recording: None,
+        observing: None,
         repositories: Vec::new(),
         survey: Survey::default(),
     }

@@ -38,6 +38,8 @@ pub(crate) struct PackedAutomaton {
     starts: Vec<(u32, StateId)>,
     /// Each device's start state in the automaton of the guards.
     guard_starts: Vec<(u32, StateId)>,
+    /// For a run that observes, each device's start state in the automaton of its manifest, if the table has room.
+    declared_starts: Vec<(u32, StateId)>,
 }
 
 /// A manifest and its mounts with their automaton, ready to be written into a table.
@@ -75,7 +77,14 @@ impl Compiled<'_> {
         table.states[..paths.states.len()].copy_from_slice(&paths.states);
         table.transitions[..paths.transitions.len()].copy_from_slice(&paths.transitions);
         fill_devices(table, paths, sealed, mounts)?;
-        table.records = sealed.recording.is_some().into();
+        if sealed.observing.is_some() {
+            table.records =
+                Table::OBSERVES | if paths.declared_starts.is_empty() { Table::EVERY_READ } else { Device::DECLARED };
+        }
+        if sealed.recording.is_some() {
+            table.records |= Table::EVERY_READ;
+        }
+        let sealed = if sealed.observing.is_some() { &sealed.in_force() } else { *sealed };
         table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
         for (_, _, rule) in sealed.net_rules() {
             let slot = table.net.get_mut(table.net_len as usize);
@@ -87,7 +96,8 @@ impl Compiled<'_> {
 }
 
 impl PackedAutomaton {
-    pub(crate) fn new(sealed: &SealedManifest, mounts: &Mounts) -> Result<Self, Error> {
+    pub(crate) fn new(declared: &SealedManifest, mounts: &Mounts) -> Result<Self, Error> {
+        let sealed = if declared.observing.is_some() { &declared.in_force() } else { declared };
         let has_guards = sealed.guards_on_changes().next().is_some();
         let guards = has_guards.then(|| sealed.only_guards_on_changes(sealed));
         let mut sealed = sealed.without_guards_on_changes();
@@ -102,9 +112,16 @@ impl PackedAutomaton {
             Some(guards) => automaton.append(&build(&guards)?)?,
             None => Vec::new(),
         };
-        let limit = MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
-        if automaton.rights.len() > limit {
-            return Err(Error::TooComplex { what: "states", limit });
+        let limit = |automaton: &Automaton| MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
+        if automaton.rights.len() > limit(&automaton) {
+            return Err(Error::TooComplex { what: "states", limit: limit(&automaton) });
+        }
+        if declared.observing.is_some() {
+            let mut all = automaton.clone();
+            let declared_starts = all.append(&build(&declared.without_guards_on_changes())?)?;
+            if all.rights.len() <= limit(&all) {
+                return Ok(Self { guard_starts, declared_starts, ..pack(&all) });
+            }
         }
         Ok(Self { guard_starts, ..pack(&automaton) })
     }
@@ -162,6 +179,7 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
         transitions: automaton.next.iter().map(flagged).collect(),
         starts: automaton.starts.clone(),
         guard_starts: Vec::new(),
+        declared_starts: Vec::new(),
     }
 }
 
@@ -194,13 +212,17 @@ fn fill_devices(
             *flags.entry(mount.device).or_default() |= state_to_u16(start) << Device::GUARD_SHIFT;
         }
     }
-    for &(number, start) in &paths.starts {
-        // `ABSTRACT_SOCKETS` is not a mount's index, and is used as the device id unchanged.
-        let id = mounts.visible.get(number as usize).map_or(number, |mount| mount.device);
+    let device = |number: u32| mounts.visible.get(number as usize).map(|mount| mount.device);
+    // `ABSTRACT_SOCKETS` is not a mount's index, and is used as the device id unchanged.
+    let own = paths.starts.iter().map(|&(number, start)| (device(number).unwrap_or(number), 0, start));
+    let declared =
+        paths.declared_starts.iter().filter_map(|&(number, start)| Some((device(number)?, Device::DECLARED, start)));
+    for (device, mark, start) in own.chain(declared) {
+        let id = device ^ mark;
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
         let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));
         table.devices[slot.ok_or_else(full)?] =
-            Device { id, start: state_to_u16(start), flags: flags.get(&id).copied().unwrap_or(0) };
+            Device { id, start: state_to_u16(start), flags: flags.get(&device).copied().unwrap_or(0) };
     }
     Ok(())
 }

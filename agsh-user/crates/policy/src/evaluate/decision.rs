@@ -46,6 +46,16 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// Says what a denial comes from, as an event's `source` does.
+    pub fn source(&self) -> &'static str {
+        match self {
+            Self { floor: true, .. } => "floor",
+            Self { guard: true, .. } => "guard",
+            Self { rule, .. } if rule == NO_RULE => "no_grant",
+            _ => "manifest",
+        }
+    }
+
     /// Turns this decision into a denial, because the destination is an origin of `rule`'s secret and so needs the
     /// proxy.
     pub fn refuse_as_proxied(&mut self, rule: &HttpRule) {

@@ -15,6 +15,8 @@ use crate::evaluate::decision::{Cause, Decision, Query, quote};
 pub use crate::evaluate::hits::hits;
 use crate::evaluate::hits::{Hit, granting_hit, missing, rights, strongest_hit};
 use crate::model::effect::{CHANGE, Conditions, Effect, kind_granting};
+use crate::model::http::{HttpRule, HttpRuleSpec};
+use crate::model::observing::OBSERVING_ORIGIN;
 use crate::model::pattern::{Pattern, Subject};
 use crate::model::rules::{Author, Kind};
 use crate::model::sealed::SealedManifest;
@@ -37,12 +39,46 @@ pub enum Access {
 #[derive(Clone, Debug)]
 pub struct Evaluator {
     sealed: SealedManifest,
+    observed: Option<Box<Observed>>,
+}
+
+/// What an evaluator has besides the rules in force, for a run that observes.
+#[derive(Clone, Debug)]
+struct Observed {
+    manifest: Evaluator,
+    /// The rule for a request that only observing lets through. It has no secret.
+    any_request: HttpRule,
 }
 
 impl Evaluator {
     pub fn new(sealed: SealedManifest) -> Result<Self, Error> {
         validate::check(&sealed)?;
-        Ok(Self { sealed })
+        Ok(Self { sealed, observed: None })
+    }
+
+    /// Returns the evaluator of [`SealedManifest::in_force`], which says what a run can really do.
+    pub fn in_force(sealed: SealedManifest) -> Result<Self, Error> {
+        if sealed.observing.is_none() {
+            return Self::new(sealed);
+        }
+        let open = Self::new(sealed.in_force())?;
+        let any_request = HttpRule::try_from(HttpRuleSpec {
+            origin: OBSERVING_ORIGIN.into(),
+            url: "https://**".into(),
+            methods: vec!["*".into()],
+            ..HttpRuleSpec::default()
+        });
+        let observed = Observed { manifest: Self::new(sealed)?, any_request: any_request.map_err(Error::Invalid)? };
+        Ok(Self { observed: Some(Box::new(observed)), ..open })
+    }
+
+    /// If the run observes, returns the evaluator of its manifest, which says what would have been denied.
+    pub fn observed(&self) -> Option<&Self> {
+        self.observed.as_ref().map(|observed| &observed.manifest)
+    }
+
+    pub(crate) fn any_request(&self) -> Option<&HttpRule> {
+        self.observed.as_ref().map(|observed| &observed.any_request)
     }
 
     pub fn sealed(&self) -> &SealedManifest {

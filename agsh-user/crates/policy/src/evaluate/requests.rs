@@ -41,6 +41,9 @@ impl Evaluator {
             );
             allowing.retain(|rule| rule.secret().is_none());
         }
+        if allowing.is_empty() {
+            allowing.extend(self.any_request());
+        }
         if allowing.is_empty() || !within_ceiling { Err(Box::new(refusal)) } else { Ok(allowing) }
     }
 

@@ -1,5 +1,7 @@
 //! The parts of a policy that depend on this host: its floor and ceiling, its symbolic links and agsh's listeners.
 
+mod ceiling;
+pub mod files;
 pub mod linked;
 pub mod links;
 pub(crate) mod listeners;

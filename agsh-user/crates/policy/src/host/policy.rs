@@ -1,93 +1,157 @@
 //! The host's policy: the floor and the ceiling that apply to every run.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use agsh_base::binary::Binary;
 use agsh_base::home::Home;
+use agsh_common::outside::Outside;
 use agsh_sys::path::normalize;
 
 use crate::error::Error;
+use crate::host::ceiling::HostCeiling;
 use crate::host::links::Links;
-use crate::host::{linked, listeners};
-use crate::model::ceiling::Ceiling;
+use crate::host::listeners;
 use crate::model::egress::EgressSettings;
-use crate::model::limits::Limit;
-use crate::model::pattern::{PathVariables, Pattern};
+use crate::model::pattern::PathVariables;
+use crate::model::rollout::Mode;
 use crate::model::rules::{Author, Kind, List, Rule, denies_at_least};
-use crate::model::sealed::SealedManifest;
+use crate::model::sealed::{Observing, SealedManifest};
 use crate::model::{validate, verbs};
 use crate::syntax::document::{Body, HostFile};
+use crate::syntax::groups;
 use crate::syntax::source::Source;
-use crate::syntax::{groups, roles};
 
 const BUILT_IN: &str = include_str!("../../../../../policies/host.toml");
 
-/// The combination of the built-in `host.toml` and the operator's.
+/// The combination of the built-in `host.toml` and the operator's. With `AGSH_HOME` there can be two of the latter, and
+/// the machine's holds as well as the installation's.
 #[derive(Debug)]
 pub struct Host {
     floors: Vec<(Source, Body)>,
-    /// The operator's ceiling. If it limits any list, the role `base` follows it, since no program starts without that
-    /// role.
-    ceilings: Vec<(Source, Body)>,
-    /// The ceiling's patterns with root-owned symlinks resolved, since the grants that they are compared with are
-    /// resolved too.
-    real_patterns: HashMap<Pattern, Pattern>,
+    ceilings: Vec<HostCeiling>,
     program: PathBuf,
     pub egress: EgressSettings,
     /// Whether a user who is no approver is kept from answering their runs at the terminal.
     pub approvers_only: bool,
+    /// The mode of all runs, and the name of the file that sets it.
+    mode: Option<(Mode, String)>,
+    /// The name of the file that requires the bpf tier, if one does.
+    requires_bpf_tier: Option<String>,
+    /// See [`Requirements::programs`](crate::Requirements::programs). Only the installation's own file counts.
+    pub programs: BTreeMap<String, Outside>,
     listeners: Option<List>,
 }
 
 impl Host {
     pub fn load(home: &Home) -> Result<Self, Error> {
-        let (built_in, HostFile { floor, egress, approvers_only, .. }) = built_in()?.clone();
-        let mut host = Self {
-            floors: vec![(built_in, floor)],
-            ceilings: Vec::new(),
-            real_patterns: HashMap::new(),
-            program: cli_path()?,
-            egress,
-            approvers_only,
-            listeners: listeners::denies(home)?,
-        };
-        match Source::read(&home.config.join("host.toml")) {
-            Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => {}
-            read => host.add_operator_file(read?)?,
+        let mut host = Self::with_file(home, read_if_present(&home.host_policy())?)?;
+        if home.moved_to.is_some()
+            && let Some(of_machine) = read_if_present(&Home::system().host_policy())?
+        {
+            host.add_limits(of_machine.clone(), of_machine.host()?)?;
         }
         Ok(host)
     }
 
-    fn add_operator_file(&mut self, source: Source) -> Result<(), Error> {
-        let HostFile { floor, ceiling, egress, approvers_only } = source.host()?;
-        self.egress = egress;
-        self.approvers_only = approvers_only;
-        // Expand with placeholder variables to report mistakes now. Patterns without variables already get their final
-        // form.
-        let placeholder = Path::new("/nonexistent");
-        let places = PathVariables { workspace: placeholder, home: placeholder, git_dir: None };
-        List::all_in(&source, &floor, Author::Host, &places)?;
+    /// Returns the policy that the host would have with `operators` as its `host.toml`.
+    pub fn with_file(home: &Home, operators: Option<Source>) -> Result<Self, Error> {
+        let (built_in, HostFile { floor, egress, approvers_only, .. }) = built_in()?.clone();
+        let mut host = Self {
+            floors: vec![(built_in, floor)],
+            ceilings: Vec::new(),
+            program: cli_path()?,
+            egress,
+            approvers_only,
+            mode: None,
+            requires_bpf_tier: None,
+            programs: BTreeMap::new(),
+            listeners: listeners::denies(home)?,
+        };
+        if let Some(source) = operators {
+            let file = source.host()?;
+            host.egress = file.egress.clone();
+            host.approvers_only = file.approvers_only;
+            host.programs = file.requirements.programs.clone();
+            host.add_limits(source, file)?;
+        }
+        Ok(host)
+    }
+
+    /// Adds the parts of a `host.toml` that limit runs.
+    fn add_limits(&mut self, source: Source, file: HostFile) -> Result<(), Error> {
+        let HostFile { floor, ceiling, mode, requirements, .. } = file;
+        // Expand with placeholder variables to report mistakes now.
+        List::all_in(&source, &floor, Author::Host, &PathVariables::placeholders())?;
+        if self.mode() != Some(Mode::Enforce) {
+            self.mode = mode.map(|mode| (mode, source.name.clone())).or(self.mode.take());
+        }
+        if requirements.bpf_tier {
+            self.requires_bpf_tier = Some(source.name.clone());
+        }
         self.floors.push((source.clone(), floor));
-        let limits_a_list = !ceiling.lists.is_empty();
-        self.ceilings.push((source, ceiling));
-        if limits_a_list && let Some(base) = roles::shipped("base") {
-            let body = base.manifest()?;
-            self.ceilings.push((base, body));
-        }
-        let mut links = Links::default();
-        for list in self.ceiling_lists(&places)? {
-            for pattern in list.patterns().chain(list.carved()) {
-                if let Some(real) = links.trusted(pattern)
-                    && real != *pattern
-                {
-                    self.real_patterns.insert(pattern.clone(), real);
-                }
-            }
-        }
+        self.ceilings.push(HostCeiling::new(source, ceiling)?);
         Ok(())
+    }
+
+    pub fn mode(&self) -> Option<Mode> {
+        self.mode.as_ref().map(|(mode, _)| *mode)
+    }
+
+    /// Refuses a run of the Landlock tier, if the host requires the other.
+    pub fn check_tier(&self, is_bpf_tier: bool) -> Result<(), Error> {
+        match &self.requires_bpf_tier {
+            Some(file) if !is_bpf_tier => Err(Error::Invalid(format!(
+                "this host requires the bpf tier (require.enforcement in {file}); start the run without \
+                 `--enforcement landlock` and without AGSH_HOME"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Decides whether a run that has no parent observes. The Landlock tier could not log what it let through, so its
+    /// runs never do.
+    pub fn choose_mode(&self, asked: Option<Observing>, is_bpf_tier: bool) -> Result<Option<Observing>, Error> {
+        Ok(match (asked, &self.mode) {
+            (Some(Observing::User), Some((Mode::Enforce, file))) => {
+                return Err(Error::Invalid(format!(
+                    "this host enforces every run (rollout.mode in {file}); drop --observe"
+                )));
+            }
+            (Some(Observing::User), _) if !is_bpf_tier => {
+                return Err(Error::Invalid("--observe needs the bpf tier, since Landlock reports nothing".into()));
+            }
+            (Some(Observing::User), _) => Some(Observing::User),
+            (_, Some((Mode::Observe, _))) if is_bpf_tier => Some(Observing::Host),
+            _ => None,
+        })
+    }
+
+    /// Returns the rules of the operator's floor that `held` lacks, with the targets of root-owned symlinks added.
+    pub fn floor_missing_from(&self, held: &[&List], places: &PathVariables) -> Result<Vec<List>, Error> {
+        let mut missing = Vec::new();
+        for (source, floor) in &self.floors[1..] {
+            missing.extend(List::all_in(source, floor, Author::Host, places)?);
+        }
+        for list in &mut missing {
+            let alone = |rule: &Rule| List { rules: vec![rule.clone()], ..list.clone() };
+            list.rules = list
+                .rules
+                .iter()
+                .filter(|rule| !held.iter().any(|held| denies_at_least(held, &alone(rule))))
+                .cloned()
+                .collect();
+        }
+        missing.retain(|list| !list.rules.is_empty());
+        let mut links = Links::default();
+        for rule in missing.iter_mut().flat_map(|list| &mut list.rules) {
+            let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| links.trusted(pattern)).collect();
+            let new: Vec<_> = real.into_iter().filter(|real| !rule.patterns.contains(real)).collect();
+            rule.patterns.extend(new);
+        }
+        Ok(missing)
     }
 
     /// Validates `sealed`, adds any missing floor and guard lists, and applies the ceiling. It trusts nothing in
@@ -114,22 +178,17 @@ impl Host {
         }
         validate::check(sealed)?;
         sealed.ceiling = None;
-        let autonomy = sealed.limits.autonomy();
-        let autonomy = self.ceilings.first().map_or(autonomy, |(_, ceiling)| autonomy.min(ceiling.limits.autonomy()));
+        let autonomy = self.ceilings.iter().map(HostCeiling::autonomy).fold(sealed.limits.autonomy(), Ord::min);
         sealed.verbs.retain(|verb| verbs::autonomy_for(verb) <= Some(autonomy));
-        let Some((source, ceiling)) = self.ceilings.first() else { return Ok(()) };
-        check_verbs_and_limits(sealed, source, ceiling)?;
-        sealed.limits.cap(&ceiling.limits);
-        if !ceiling.lists.is_empty() || ceiling.http.is_some() {
-            let mut lists =
-                self.ceiling_lists(&PathVariables { workspace: &sealed.workspace, home: user_home, git_dir: None })?;
-            lists.extend(self.own_grants(home));
-            lists.push(Self::trust_grant(home));
-            let ceiling =
-                Ceiling::new(source.name.clone(), ceiling.lists.keys().copied().collect(), lists, ceiling.http.clone());
-            linked::keep_within(sealed, |program, rights| ceiling.allows_path(program, rights));
-            ceiling.check(sealed)?;
-            sealed.ceiling = Some(ceiling);
+        let mut applied = Vec::new();
+        for ceiling in &self.ceilings {
+            let own_grants = self.own_grants(home).into_iter().chain([Self::trust_grant(home)]).collect();
+            applied.extend(ceiling.apply(sealed, user_home, own_grants)?);
+        }
+        sealed.ceiling = applied.last().cloned();
+        if sealed.observing.is_some() {
+            let in_force = sealed.in_force();
+            applied.iter().try_for_each(|ceiling| ceiling.check(&in_force))?;
         }
         Ok(())
     }
@@ -161,8 +220,10 @@ impl Host {
             rule.text.insert(0, '!');
         }
         let changes = home.all_changes().map(|path| Rule::built_in(&path, "the copies from which changes are undone"));
+        // Without root, the key's file belongs to the run's own user.
+        let key = (home.moved_to.is_some()).then(|| Rule::built_in(&home.keys(), "the key that signs the log"));
         lists.extend([
-            List::new(Kind::Deny, Author::BuiltIn, [state, settings].into_iter().chain(changes).collect()),
+            List::new(Kind::Deny, Author::BuiltIn, [state, settings].into_iter().chain(changes).chain(key).collect()),
             List { carve_outs: open, ..List::new(Kind::Deny, Author::BuiltIn, vec![runtime.clone()]) },
             List::new(Kind::DenyWrite, Author::BuiltIn, vec![config, runtime]),
         ]);
@@ -199,21 +260,14 @@ impl Host {
     }
 
     pub fn allows_verb(&self, verb: &str) -> bool {
-        let listed = self.ceilings.first().and_then(|(_, ceiling)| ceiling.verbs.as_ref());
-        listed.is_none_or(|verbs| verbs.iter().any(|listed| listed == verb))
+        self.ceilings.iter().all(|ceiling| ceiling.allows_verb(verb))
     }
+}
 
-    fn ceiling_lists(&self, places: &PathVariables) -> Result<Vec<List>, Error> {
-        let mut lists = Vec::new();
-        for (source, body) in &self.ceilings {
-            lists.extend(List::all_in(source, body, Author::Host, places)?);
-        }
-        lists.retain(|list| (list.kind.grants() && list.kind != Kind::Private) || list.kind == Kind::Unguard);
-        for rule in lists.iter_mut().flat_map(|list| list.rules.iter_mut().chain(&mut list.carve_outs)) {
-            let real: Vec<_> = rule.patterns.iter().filter_map(|pattern| self.real_patterns.get(pattern)).collect();
-            rule.patterns.extend(real.into_iter().cloned());
-        }
-        Ok(lists)
+fn read_if_present(path: &Path) -> Result<Option<Source>, Error> {
+    match Source::read(path) {
+        Err(Error::Unreadable { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        read => read.map(Some),
     }
 }
 
@@ -226,28 +280,6 @@ fn built_in() -> Result<&'static (Source, HostFile), Error> {
     let source = Source::new("policies/host.toml".into(), BUILT_IN);
     let file = source.host()?;
     Ok(READ.get_or_init(|| (source, file)))
-}
-
-fn check_verbs_and_limits(sealed: &SealedManifest, source: &Source, ceiling: &Body) -> Result<(), Error> {
-    let above =
-        |rule, example, key| Error::AboveCeiling { rule, example, ceiling: format!("{key} in {}", source.name) };
-    if let Some(allowed) = &ceiling.verbs
-        && let Some(verb) = sealed.verbs.iter().find(|verb| !allowed.contains(verb))
-    {
-        return Err(above(format!("verbs \"{verb}\""), format!("calls of {verb}"), "ceiling.verbs".to_owned()));
-    }
-    for limit in Limit::ALL {
-        if let Some(asked) = sealed.limits.get(limit)
-            && let Some(most) = ceiling.limits.get(limit)
-            && asked > most
-        {
-            let key = limit.key();
-            let asked = limit.show(asked);
-            let most = limit.show(most);
-            return Err(above(format!("{key} = {asked}"), format!("more than {most}"), format!("ceiling.{key}")));
-        }
-    }
-    Ok(())
 }
 
 fn cli_path() -> Result<PathBuf, Error> {

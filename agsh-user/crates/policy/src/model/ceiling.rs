@@ -75,9 +75,14 @@ impl Ceiling {
         self.blocks().iter().any(|block| block.contains(request))
     }
 
-    /// Returns the ports of `name` that the ceiling allows. A name can resolve to any address, so an address rule
-    /// counts only if the ceiling covers every IPv4 and IPv6 address on that port.
+    /// Returns the ports of `name` that the ceiling allows.
     pub fn ports_of(&self, name: &HostName) -> Ports {
+        self.ports_of_every_name().with(open_ports(&self.lists, name))
+    }
+
+    /// A name can resolve to any address, so these are the ports on which the ceiling covers every IPv4 and IPv6
+    /// address.
+    pub(crate) fn ports_of_every_name(&self) -> Ports {
         let blocks = self.blocks();
         let of_family = |v4| {
             blocks
@@ -87,8 +92,7 @@ impl Ceiling {
                 .map(|(_, ports)| ports)
                 .collect::<Ports>()
         };
-        let in_both = of_family(true).within(&of_family(false));
-        in_both.with(open_ports(&self.lists, name))
+        of_family(true).within(&of_family(false))
     }
 
     /// Whether the ceiling allows an HTTP request. `bound` returns the origins that a secret is bound to.

@@ -102,6 +102,13 @@ pub struct PathVariables<'a> {
     pub git_dir: Option<&'a Path>,
 }
 
+impl PathVariables<'static> {
+    /// Returns values with which rules can be checked before there is a run.
+    pub(crate) fn placeholders() -> Self {
+        Self { workspace: Path::new("/nonexistent"), home: Path::new("/nonexistent"), git_dir: None }
+    }
+}
+
 impl PathVariables<'_> {
     /// Splits a rule into the directory that it starts at, and the rest.
     fn start<'t>(&self, text: &'t str) -> Result<(&Path, &'t str), String> {

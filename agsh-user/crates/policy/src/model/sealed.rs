@@ -50,9 +50,20 @@ pub struct SealedManifest {
     /// Extra logging. It affects no decision, so it is not part of the hash.
     #[serde(default)]
     pub recording: Option<Recording>,
+    /// Set if the run is let through, and logged, where this manifest would deny it. It is not part of the hash.
+    #[serde(default)]
+    pub observing: Option<Observing>,
     /// What sealing found out about the files. It is not part of the hash.
     #[serde(default)]
     pub survey: Survey,
+}
+
+/// Who has chosen that a run observes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Observing {
+    User,
+    /// The host's choice is made again at each start, so it does not last in a trigger's manifest.
+    Host,
 }
 
 /// What is logged for a run in addition to the default events.
@@ -300,6 +311,7 @@ impl SealedManifest {
             limits: self.limits.clone(),
             model: self.model.clone(),
             recording: self.recording,
+            observing: self.observing,
             verbs: Vec::new(),
             engine: None,
             ..engine

@@ -9,6 +9,7 @@ use crate::model::egress::EgressSettings;
 use crate::model::http::HttpRule;
 use crate::model::limits::{Limit, Limits};
 use crate::model::model_servers::Model;
+use crate::model::rollout::{Mode, Requirements};
 use crate::model::rules::Kind;
 use crate::model::validate::{check_passed_name, check_set_name, check_user_name};
 use crate::model::verbs;
@@ -53,8 +54,11 @@ impl Source {
                 "ceiling" => file.ceiling = self.body(self.as_table("ceiling", value)?, Section::Ceiling)?,
                 "egress" => file.egress = self.egress(self.as_table("egress", value)?)?,
                 "approvals" => file.approvers_only = self.approvals(self.as_table("approvals", value)?)?,
+                "rollout" => file.mode = self.rollout(self.as_table("rollout", value)?)?,
+                "require" => file.requirements = self.requirements(self.as_table("require", value)?)?,
                 other => {
-                    let advice = suggest(other, ["version", "floor", "ceiling", "egress", "approvals"]);
+                    let known = ["version", "floor", "ceiling", "egress", "approvals", "rollout", "require"];
+                    let advice = suggest(other, known);
                     return Err(self.error(key.span(), &format!("unknown key `{other}`; {advice}")));
                 }
             }
@@ -179,6 +183,8 @@ pub struct HostFile {
     pub ceiling: Body,
     pub egress: EgressSettings,
     pub approvers_only: bool,
+    pub mode: Option<Mode>,
+    pub requirements: Requirements,
 }
 
 /// The parsed content of a manifest, a role, a group of guards, a floor or a ceiling.

@@ -1,6 +1,7 @@
 //! Finds roles by name, and follows `extends`.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 
@@ -55,6 +56,22 @@ impl Roles {
 
     pub fn exists(name: &str, home: &Home) -> bool {
         names(home).contains(name)
+    }
+
+    /// Returns the files of the operator's roles, and then those of the user's. Each is sorted.
+    pub fn files(home: &Home) -> Vec<PathBuf> {
+        let mut files = Vec::new();
+        for directory in directories(home) {
+            let start = files.len();
+            let entries = std::fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+            // Editors keep their locks and backups under hidden names.
+            let is_visible = |name: &OsStr| !name.as_encoded_bytes().starts_with(b".");
+            let is_role =
+                |path: &PathBuf| path.extension() == Some("toml".as_ref()) && path.file_name().is_some_and(is_visible);
+            files.extend(entries.filter(is_role));
+            files[start..].sort();
+        }
+        files
     }
 
     pub fn add_extended(&mut self, source: &Source, body: &Body, home: &Home) -> Result<(), Error> {

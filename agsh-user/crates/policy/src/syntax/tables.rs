@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use agsh_common::outside::{MAX_PROGRAMS, Outside};
 use toml::de::DeTable;
 
 use crate::error::{Error, suggest};
@@ -11,6 +12,7 @@ use crate::model::http::{HttpRule, HttpRuleSpec, MAX_HTTP_RULES, WEBSOCKET, chec
 use crate::model::limits::parse_duration;
 use crate::model::model_servers::{Model, Server};
 use crate::model::pattern::MAX_RULE_BYTES;
+use crate::model::rollout::{Mode, Requirements, check_program_name};
 use crate::model::rules::MAX_REASON_BYTES;
 use crate::syntax::source::Source;
 use crate::syntax::values::Value;
@@ -117,6 +119,39 @@ impl Source {
         self.check_keys("approvals", table, ["approvers_only"])?;
         let Some(value) = table.get("approvers_only") else { return Ok(false) };
         value.get_ref().as_bool().ok_or_else(|| self.type_error("approvers_only", value, "true or false"))
+    }
+
+    pub(crate) fn rollout(&self, table: &DeTable) -> Result<Option<Mode>, Error> {
+        self.check_keys("rollout", table, ["mode"])?;
+        let Some(value) = table.get("mode") else { return Ok(None) };
+        match self.string("mode", value, MAX_RULE_BYTES)? {
+            "observe" => Ok(Some(Mode::Observe)),
+            "enforce" => Ok(Some(Mode::Enforce)),
+            _ => Err(self.error(value.span(), "invalid `rollout.mode`; write \"observe\" or \"enforce\"")),
+        }
+    }
+
+    pub(crate) fn requirements(&self, table: &DeTable) -> Result<Requirements, Error> {
+        self.check_keys("require", table, ["enforcement", "log_outside", "refuse_outside"])?;
+        let mut requirements = Requirements::default();
+        if let Some(value) = table.get("enforcement") {
+            if self.string("enforcement", value, MAX_RULE_BYTES)? != "bpf" {
+                return Err(self.error(value.span(), "invalid `require.enforcement`; write \"bpf\", or leave it out"));
+            }
+            requirements.bpf_tier = true;
+        }
+        for (key, outside) in [("log_outside", Outside::Log), ("refuse_outside", Outside::Refuse)] {
+            let Some(value) = table.get(key) else { continue };
+            requirements
+                .programs
+                .extend(self.names(key, value, check_program_name)?.into_iter().map(|name| (name, outside)));
+            if requirements.programs.len() > MAX_PROGRAMS {
+                return Err(
+                    self.error(value.span(), &format!("this passes the limit of {MAX_PROGRAMS} programs; name fewer"))
+                );
+            }
+        }
+        Ok(requirements)
     }
 
     pub(crate) fn egress(&self, table: &DeTable) -> Result<EgressSettings, Error> {

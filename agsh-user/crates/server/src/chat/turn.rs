@@ -8,7 +8,7 @@ use agsh_api::constants::PENDING;
 use agsh_api::proto::{ApproveRequest, CapabilityRequest};
 use agsh_base::sync::lock;
 use agsh_base::text;
-use agsh_broker::control::quoted;
+use agsh_base::text::quoted;
 use agsh_broker::{ChatSession, ControlApi, ControlError, EventStream, Principal, Scope};
 use agsh_ipc::run::RunId;
 use agsh_ipc::unattended::Report;

@@ -1,6 +1,7 @@
 //! The broker's Landlock rules: which files it may read, change and execute.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_base::error::{Context as _, Result};
@@ -74,7 +75,15 @@ fn unreadable(home: &Home) -> Vec<PathBuf> {
     let own_user = User::from_uid(geteuid()).ok().flatten();
     // A system user often has `/` for a home, and the package's user has the state directory.
     let own_home = own_user.map(|user| user.dir).filter(|path| path.parent().is_some() && *path != home.state);
-    UNREADABLE.into_iter().map(PathBuf::from).chain(own_home).filter_map(|path| path.canonicalize().ok()).collect()
+    // Without root, the broker has the same user as the key that signs the log.
+    let keys = Some(home.keys()).filter(|keys| keys.metadata().is_ok_and(|found| found.uid() == geteuid().as_raw()));
+    UNREADABLE
+        .into_iter()
+        .map(PathBuf::from)
+        .chain(own_home)
+        .chain(keys)
+        .filter_map(|path| path.canonicalize().ok())
+        .collect()
 }
 
 /// The fewest paths that cover all of `top` but `excluded`. Landlock has no deny rules, so a directory above an
@@ -94,7 +103,7 @@ pub(super) fn all_but(top: &Path, excluded: &[PathBuf]) -> Vec<PathBuf> {
 /// agsh's own settings and runtime files, and the certificates that the operator names. Any of them may be in a home.
 fn configuration(home: &Home) -> Vec<PathBuf> {
     // `host.toml` may be a link that leads out of the directory.
-    let mut paths = vec![home.config.clone(), home.config.join("host.toml"), home.runtime.clone()];
+    let mut paths = vec![home.config.clone(), home.host_policy(), home.runtime.clone(), home.public_key()];
     // A mistake in `host.toml` is reported to whoever next starts a run.
     paths.extend(Host::load(home).ok().and_then(|host| host.egress.ca_file));
     paths.extend(std::env::var_os("SSL_CERT_FILE").map(PathBuf::from));

@@ -3,8 +3,8 @@
 use agsh_api::proto::audit_server::Audit;
 use agsh_api::proto::runs_server::Runs;
 use agsh_api::proto::{
-    Event, KillRequest, KillResponse, ListRunsRequest, ListRunsResponse, OcsfEvent, PauseRequest, ResumeRequest, Run,
-    StatusRequest, StatusResponse, TailRequest, VerifyRequest, VerifyResponse,
+    AttestRequest, AttestResponse, Event, KillRequest, KillResponse, ListRunsRequest, ListRunsResponse, OcsfEvent,
+    PauseRequest, ResumeRequest, Run, StatusRequest, StatusResponse, TailRequest, VerifyRequest, VerifyResponse,
 };
 use tonic::{Request, Response};
 
@@ -25,6 +25,10 @@ impl Audit for Service {
 
     async fn verify(&self, request: Request<VerifyRequest>) -> RpcResult<VerifyResponse> {
         Ok(Response::new(self.control.verify(&principal(&request)?, request.into_inner()).await?))
+    }
+
+    async fn attest(&self, request: Request<AttestRequest>) -> RpcResult<AttestResponse> {
+        Ok(Response::new(self.control.attest(&principal(&request)?, request.into_inner()).await?))
     }
 
     async fn status(&self, request: Request<StatusRequest>) -> RpcResult<StatusResponse> {

@@ -6,13 +6,13 @@ use std::io::Write as _;
 
 use agsh_api::proto::CallStarted;
 use agsh_api::proto::event::Kind;
-use agsh_api::result_limit::ResultLimit;
 use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_compare::{ID_FIELDS, RunHistory, canonical};
 use agsh_credentials::REDACTED;
 use agsh_ipc::run::{RunId, Tier};
 use agsh_launch::{PolicyFlags, RunFlags, Work, start_run};
+use agsh_mcp::Client;
 use agsh_mcp::{Bridge, Verbs as _};
 use agsh_policy::{Recording, SealedManifest};
 use anyhow::{Context as _, anyhow, bail, ensure};
@@ -69,8 +69,8 @@ pub(crate) async fn run(
 
     flags.record = Recording::parse(&history.started.recording);
     flags.scope = vec![("replay".into(), history.run_id.clone())];
-    let tier =
-        Tier::parse(&history.enforcement).ok_or_else(|| anyhow!("this agsh has no tier `{}`", history.enforcement))?;
+    let tier = Tier::of_enforcement(&history.enforcement)
+        .ok_or_else(|| anyhow!("this agsh has no tier `{}`", history.enforcement))?;
     let work = Work::Command(command);
     // Pass the caller's variables only to the caller's own top-level run. A child's `env.pass` was chosen inside a
     // sandbox, and root's variables must not reach another user's command.
@@ -166,7 +166,10 @@ async fn repeat_calls(bridge: &Bridge, calls: Vec<RecordedCall>) {
                 value.clone_from(new);
             }
         }
-        let outcome = bridge.call(verb, arguments, ResultLimit::default(), None).await.structured;
+        let outcome = bridge
+            .call(verb, arguments, Client { name: "agsh replay".into(), ..Client::default() }, None)
+            .await
+            .structured;
         for key in ID_FIELDS {
             if let (Some(old), Some(new)) = (result.get(key), outcome.get(key)) {
                 ids.push((key, old.clone(), new.clone()));

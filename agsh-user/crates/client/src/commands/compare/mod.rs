@@ -1,8 +1,9 @@
-//! `agsh diff`, `agsh replay` and `agsh learn`. Each reads the full history of a run from the log, with the caller's
+//! `agsh diff`, `agsh replay`, `agsh learn` and `agsh impact`. Each reads the full history of a run from the log, with the caller's
 //! own permissions.
 
 mod diff;
 mod execute;
+mod impact;
 mod learn;
 mod past_run;
 mod print;
@@ -22,6 +23,8 @@ pub(crate) enum Command {
     Replay(replay::Args),
     /// Print the smallest manifest that a run with --record needed, and list the grants that it never used.
     Learn(learn::Args),
+    /// Check the runs in the log against a proposed host.toml. Exits with 1 if it would refuse or break any.
+    Impact(impact::Args),
 }
 
 pub(crate) fn run(command: Command) -> ExitCode {
@@ -31,6 +34,7 @@ pub(crate) fn run(command: Command) -> ExitCode {
             Command::Diff(args) => diff::run(&home, args).await?,
             Command::Replay(args) => replay::run(&home, args).await?,
             Command::Learn(args) => learn::run(&home, args).await?,
+            Command::Impact(args) => impact::run(&home, args).await?,
         };
         Ok(if is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     })

@@ -8,6 +8,7 @@ use agsh_base::home::Home;
 use agsh_compare::RunHistory;
 use anyhow::{Context as _, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
+use tonic::transport::Channel;
 
 use crate::connection;
 
@@ -38,7 +39,10 @@ pub(crate) fn require_workspace(workspace: &Path) -> anyhow::Result<()> {
 }
 
 pub(crate) async fn read_history(home: &Home, run_id: &str) -> anyhow::Result<RunHistory> {
-    let mut audit = AuditClient::new(connection::connect(home).await?);
+    read_history_with(&mut AuditClient::new(connection::connect(home).await?), run_id).await
+}
+
+pub(crate) async fn read_history_with(audit: &mut AuditClient<Channel>, run_id: &str) -> anyhow::Result<RunHistory> {
     let mut events =
         connection::into_result(audit.tail(TailRequest { run_id: run_id.into(), ..TailRequest::default() }).await)?;
     let mut next = async || events.message().await.map_err(|status| connection::to_error(&status));

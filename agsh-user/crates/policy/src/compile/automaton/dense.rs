@@ -6,7 +6,7 @@ use crate::compile::automaton::state_id::{StateId, next_id};
 use crate::error::Error;
 
 /// A deterministic automaton over paths within file systems.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Automaton {
     pub classes: [u8; 256],
     pub stride: usize,

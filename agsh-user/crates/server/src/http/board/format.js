@@ -88,3 +88,6 @@ export function standing({ state, ending }) {
   if (reason === "client_gone" || reason === "unknown") return { text: "ended", tone: "" };
   return { text: reason === "wall_time" ? "out of time" : reason.replaceAll("_", " "), tone: "bad" };
 }
+
+/** The `enforcement` of a run whose manifest is not enforced. */
+export const OBSERVING = "bpf-observe";

@@ -3,7 +3,7 @@
 import { get, post } from "./api.js";
 import { confirmKill } from "./confirm.js";
 import { area, el, fill, onPress, part, runLink } from "./dom.js";
-import { holder, relative, secondsBetween, span, standing, title } from "./format.js";
+import { holder, OBSERVING, relative, secondsBetween, span, standing, title } from "./format.js";
 import { showManifest } from "./manifest.js";
 
 // The fraction of a limit at which its bar takes the warning colour.
@@ -59,7 +59,9 @@ function showHead({ run, manifest }, me) {
       fact(run.engine ? "engine of" : "child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
     fact("as", holder(run)),
     fact("in", el("code", "", run.workspace)),
-    fact("held by", run.enforcement),
+    run.enforcement === OBSERVING
+      ? el("span", "pill warn", "only observed: its manifest is not enforced")
+      : fact("held by", run.enforcement),
     fact("autonomy", String(manifest.limits.autonomy ?? 2)),
     fact("started", relative(run.started)),
     ...Object.entries(run.scope).map(([key, value]) => el("span", "pill", `${key}:${value}`)),

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { area, el, onPress, paced, part, reconcile } from "./dom.js";
-import { clock, duration } from "./format.js";
+import { clock, duration, OBSERVING } from "./format.js";
 
 // A run can log thousands of events a second. Older ones beyond this limit are dropped. "Earlier events" reloads them.
 const KEPT_EVENTS = 1000;
@@ -25,7 +25,8 @@ let view = newView("");
 
 /** `hasEarlier` is whether the log may have events before those in `events`. @param {string} runId */
 function newView(runId) {
-  return { runId, events: /** @type {Map<number, LogEvent>} */ (new Map()), room: KEPT_EVENTS, hasEarlier: false };
+  const events = /** @type {Map<number, LogEvent>} */ (new Map());
+  return { runId, events, room: KEPT_EVENTS, hasEarlier: false, isObserving: false };
 }
 
 function wantsAllowed() {
@@ -34,7 +35,7 @@ function wantsAllowed() {
 
 /** Whether the stream lacks events that belong here, or has others. The newest page is then fetched again and again. */
 function isPolled() {
-  return wantsAllowed() || Boolean(search.value.trim());
+  return wantsAllowed() || view.isObserving || Boolean(search.value.trim());
 }
 
 /** @param {Item} item @returns {Look} */
@@ -46,6 +47,10 @@ function look({ event, end }) {
     const note = [denial.rule, by && `tried by ${by}`].filter(Boolean).join(" · ");
     const group = event.quiet ? "detail" : "denial";
     return { group, tone: "bad", badge: `denied ${denial.operation}`, text: denial.target, note };
+  }
+  if (event.would_deny) {
+    const { operation, target, rule } = event.would_deny;
+    return { group: "denial", tone: "warn", badge: `would deny ${operation}`, text: target, note: rule };
   }
   if (verb === "report" && !end?.error) {
     const badge = event.arguments?.includes('"kind":"decision"') ? "decision" : "report";
@@ -59,7 +64,7 @@ function look({ event, end }) {
     const note = [event.process?.name, event.call_id ? `call ${event.call_id}` : ""].filter(Boolean).join(" · ");
     return { group: "detail", tone: "good", badge: `allowed ${event.operation}`, text: target, note };
   }
-  const tone = /limit|lost|killed|paused|request_changed/.test(kind) ? "warn" : "";
+  const tone = /limit|lost|killed|paused|refused|tightened|request_changed/.test(kind) ? "warn" : "";
   return { group: "other", tone, badge: kind.replaceAll("_", " "), text: summary };
 }
 
@@ -123,6 +128,7 @@ async function load(through) {
   if (through !== undefined) query.set("through", String(through));
   /** @type {LogEvent[]} */
   const page = await get(`runs/${into.runId}/events?${query}`);
+  into.isObserving ||= page.some((event) => event.enforcement === OBSERVING);
   const isFull = page.length >= PAGE_EVENTS || JSON.stringify(page).length >= PAGE_BYTES / 2;
   // A new page that does not reach back to the known events would leave a gap after them.
   const startsAnew = through === undefined && isPolled() && !page.some(({ seq }) => into.events.has(seq));
@@ -136,7 +142,7 @@ async function load(through) {
 /** @param {string} runId */
 export async function openTimeline(runId) {
   if (runId !== view.runId) area("events").replaceChildren();
-  view = newView(runId);
+  view = { ...newView(runId), isObserving: runId === view.runId && view.isObserving };
   await load();
 }
 

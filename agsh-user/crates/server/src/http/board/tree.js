@@ -1,7 +1,7 @@
 // The tree of runs, in which each child appears under its parent.
 
 import { area, el, reconcile, runLink } from "./dom.js";
-import { holder, relative, standing, title } from "./format.js";
+import { holder, OBSERVING, relative, standing, title } from "./format.js";
 
 // Deeper runs are still listed in order, but the pane has no room to indent them further.
 const MAX_INDENT = 6;
@@ -26,6 +26,7 @@ function families(runs) {
 function draw({ run, depth }, isAsking) {
   const { text, tone } = standing(run);
   const labels = Object.entries(run.scope).map(([key, value]) => el("span", "pill", `${key}:${value}`));
+  if (run.enforcement === OBSERVING) labels.unshift(el("span", "pill warn", "only observed"));
   const link = runLink(
     run.run_id,
     depth ? "run child" : "run",

@@ -78,6 +78,8 @@ interface LogEvent {
   error?: string;
   duration_nanos?: number;
   denial?: Denial | null;
+  would_deny?: Denial;
+  enforcement: string;
   quiet?: boolean;
   process?: { pid: number; name: string } | null;
 }

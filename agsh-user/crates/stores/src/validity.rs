@@ -10,7 +10,7 @@ use agsh_sys::clock;
 /// How far the wall clock may be behind the start of a right from an earlier boot before that right is ignored.
 const SLACK_NANOS: i64 = 60_000_000_000;
 
-pub(crate) struct Validity {
+pub struct Validity {
     pub from_unix_nano: i64,
     pub until_unix_nano: i64,
     /// The deadline on the boot clock. Set only for a right that was given during this boot.
@@ -18,18 +18,18 @@ pub(crate) struct Validity {
 }
 
 /// Returns the boot clock's time in nanoseconds, as the signed number that the stores use.
-pub(crate) fn since_boot() -> i64 {
+pub fn since_boot() -> i64 {
     clock::since_boot_nanos().try_into().unwrap_or(i64::MAX)
 }
 
 /// Converts a wall-clock time to the boot clock, by the wall clock's current setting.
-pub(crate) fn to_since_boot(unix_nano: i64) -> i64 {
+pub fn to_since_boot(unix_nano: i64) -> i64 {
     since_boot().saturating_add(unix_nano.saturating_sub(clock::now_unix_nano()))
 }
 
 impl Validity {
     /// Returns the time left, or `None` if the right is not valid at present.
-    pub(crate) fn remaining(&self) -> Option<Duration> {
+    pub fn remaining(&self) -> Option<Duration> {
         self.remaining_at(clock::now_unix_nano(), since_boot())
     }
 

@@ -23,14 +23,14 @@ const SCHEMA: &str = "
 ";
 
 /// Users are stored by name, as in manifests, so a uid that is reassigned inherits no messages or permissions.
-pub(crate) struct Store(Mutex<Connection>);
+pub struct Store(Mutex<Connection>);
 
 impl Store {
-    pub(crate) fn open(state: &Path) -> Result<Self, sqlite::Error> {
+    pub fn open(state: &Path) -> Result<Self, sqlite::Error> {
         sqlite::open(&state.join("messages.sqlite"), &LAYOUT).map(|db| Self(Mutex::new(db)))
     }
 
-    pub(crate) fn add(&self, receipt: &Receipt, text: &str) -> Result<()> {
+    pub fn add(&self, receipt: &Receipt, text: &str) -> Result<()> {
         let Receipt { id, from_user, from_run_id, to_user, to_run_id, bytes, sent_unix_nano } = receipt;
         let values = params![id, from_user, from_run_id, to_user, to_run_id, sent_unix_nano, bytes.cast_signed(), text];
         lock(&self.0).execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 0)", values)?;
@@ -38,12 +38,12 @@ impl Store {
     }
 
     /// Lists the unread messages of a user and their runs, oldest first.
-    pub(crate) fn unread(&self, user: &str) -> Result<Vec<Receipt>> {
+    pub fn unread(&self, user: &str) -> Result<Vec<Receipt>> {
         self.receipts(user, false)
     }
 
     /// Lists the messages of the last delivery to each of a user's runs.
-    pub(crate) fn delivered(&self, user: &str) -> Result<Vec<Receipt>> {
+    pub fn delivered(&self, user: &str) -> Result<Vec<Receipt>> {
         self.receipts(user, true)
     }
 
@@ -68,14 +68,14 @@ impl Store {
     }
 
     /// Loads a message's text. Returns `None` if the message has been deleted meanwhile.
-    pub(crate) fn message(&self, receipt: Receipt) -> Result<Option<InboxMessage>> {
+    pub fn message(&self, receipt: Receipt) -> Result<Option<InboxMessage>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached("SELECT text FROM messages WHERE id = ?")?;
         let text = select.query_map([&receipt.id], |row| row.get(0))?.next().transpose()?;
         Ok(text.map(|text| InboxMessage { receipt: Some(receipt), text }))
     }
 
-    pub(crate) fn remove(&self, receipts: &[Receipt]) -> Result<()> {
+    pub fn remove(&self, receipts: &[Receipt]) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         for receipt in receipts {
@@ -85,7 +85,7 @@ impl Store {
     }
 
     /// Marks `receipts` as the last delivery to a run, and deletes the previous delivery.
-    pub(crate) fn mark_delivered(&self, run_id: &str, receipts: &[Receipt]) -> Result<()> {
+    pub fn mark_delivered(&self, run_id: &str, receipts: &[Receipt]) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         change.execute("DELETE FROM messages WHERE delivered AND to_run = ?", [run_id])?;
@@ -96,19 +96,19 @@ impl Store {
     }
 
     /// Lists the runs that have a delivery stored.
-    pub(crate) fn served_runs(&self) -> Result<Vec<String>> {
+    pub fn served_runs(&self) -> Result<Vec<String>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached("SELECT DISTINCT to_run FROM messages WHERE delivered")?;
         select.query_map([], |row| row.get(0))?.collect()
     }
 
-    pub(crate) fn senders(&self, user: &str) -> Result<Vec<String>> {
+    pub fn senders(&self, user: &str) -> Result<Vec<String>> {
         let db = lock(&self.0);
         let mut select = db.prepare_cached("SELECT sender FROM senders WHERE user = ? ORDER BY sender")?;
         select.query_map([user], |row| row.get(0))?.collect()
     }
 
-    pub(crate) fn set_senders(&self, user: &str, senders: &[String]) -> Result<()> {
+    pub fn set_senders(&self, user: &str, senders: &[String]) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         change.execute("DELETE FROM senders WHERE user = ?", [user])?;

@@ -3,7 +3,7 @@
 
 use agsh_api::proto::Trigger;
 
-use crate::triggers::schedule::Schedule;
+use crate::schedule::Schedule;
 
 const MINUTE_NANOS: i64 = 60_000_000_000;
 /// After the clock is stepped back by up to this much, no scheduled time fires twice.
@@ -13,14 +13,14 @@ const SMALL_STEP_NANOS: i64 = MINUTE_NANOS;
 const CORRECTION_NANOS: i64 = 180 * MINUTE_NANOS;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Decision {
+pub struct Decision {
     /// Whether to fire now, for the trigger's current `next_unix_nano`.
     pub fires: bool,
     /// The next scheduled time, or 0 if there is none after `now`.
     pub next: i64,
 }
 
-pub(crate) fn decide(schedule: &Schedule, trigger: &Trigger, now: i64) -> Decision {
+pub fn decide(schedule: &Schedule, trigger: &Trigger, now: i64) -> Decision {
     let due = trigger.next_unix_nano;
     let fired = trigger.last.as_ref().map(|last| last.fired_unix_nano);
     let upcoming = schedule.after(now).unwrap_or(0);

@@ -1,22 +1,21 @@
 //! A cron schedule in a time zone.
 
 use agsh_base::text;
+use agsh_base::text::quoted;
 use croner::parser::{CronParser, FixedTimeRule, Year};
 use croner::{Cron, JobType};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::error::quoted;
-
 const MAX_BYTES: usize = 256;
 
-pub(crate) struct Schedule {
+pub struct Schedule {
     cron: Cron,
     zone: TimeZone,
 }
 
 impl Schedule {
-    pub(crate) fn parse(expression: &str, zone: &str) -> Result<Self, String> {
+    pub fn parse(expression: &str, zone: &str) -> Result<Self, String> {
         let invalid = |why: &dyn std::fmt::Display| {
             format!(
                 "{} is not a schedule ({why}); write minute, hour, day, month and weekday, as in \"0 9 * * MON-FRI\"",
@@ -35,12 +34,12 @@ impl Schedule {
     }
 
     /// Whether the schedule's seconds, minutes and hours have no wildcard.
-    pub(crate) fn is_fixed_time(&self) -> bool {
+    pub fn is_fixed_time(&self) -> bool {
         self.cron.determine_job_type() == JobType::FixedTime
     }
 
     /// Returns the first scheduled time after `unix_nano`.
-    pub(crate) fn after(&self, unix_nano: i64) -> Option<i64> {
+    pub fn after(&self, unix_nano: i64) -> Option<i64> {
         let second = Timestamp::from_second(unix_nano.div_euclid(1_000_000_000)).ok()?;
         let next = self.cron.find_next_occurrence(&second.to_zoned_datetime(self.zone.clone()), false).ok()?;
         next.timestamp().as_nanosecond().try_into().ok()

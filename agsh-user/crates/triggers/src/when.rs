@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use agsh_api::proto::When;
 use agsh_api::proto::event::Kind;
+use agsh_base::text::quoted;
 use agsh_sys::clock;
 use globset::{Glob, GlobMatcher};
 use serde_json::Value;
 
-use crate::error::quoted;
-use crate::triggers::schedule::Schedule;
+use crate::schedule::Schedule;
 
 const DEFAULT_PER_HOUR: u32 = 60;
 const MAX_PER_HOUR: u32 = 3600;
@@ -22,7 +22,7 @@ const MAX_GLOB_BYTES: usize = 256;
 /// tracked through it.
 const EXCLUDED_KIND: &str = "trigger_fired";
 
-pub(crate) enum Source {
+pub enum Source {
     Cron(Box<Schedule>),
     /// Watches files. The duration is how long they must stay unchanged before a firing.
     Watch(Duration),
@@ -31,10 +31,10 @@ pub(crate) enum Source {
 }
 
 /// The conditions on an event: for each field, its JSON Pointer and the glob that it must match.
-pub(crate) struct Matches(Vec<(String, GlobMatcher)>);
+pub struct Matches(Vec<(String, GlobMatcher)>);
 
 impl Matches {
-    pub(crate) fn matches_event(&self, event: &Value) -> bool {
+    pub fn matches_event(&self, event: &Value) -> bool {
         self.0.iter().all(|(pointer, glob)| match event.pointer(pointer) {
             None => false,
             Some(Value::String(text)) => glob.is_match(text),
@@ -43,7 +43,7 @@ impl Matches {
     }
 }
 
-pub(crate) fn with_defaults(mut when: When) -> When {
+pub fn with_defaults(mut when: When) -> When {
     if when.max_per_hour == 0 {
         when.max_per_hour = DEFAULT_PER_HOUR;
     }
@@ -58,7 +58,7 @@ fn require(holds: bool, problem: impl Into<String>) -> Result<(), String> {
 }
 
 impl Source {
-    pub(crate) fn of(when: &When) -> Result<Self, String> {
+    pub fn of(when: &When) -> Result<Self, String> {
         require(when.max_per_hour <= MAX_PER_HOUR, format!("a trigger may fire {MAX_PER_HOUR} times an hour at most"))?;
         require(
             when.paths.len().max(when.matches.len()) <= MAX_ITEMS,

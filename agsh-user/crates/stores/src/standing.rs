@@ -12,7 +12,7 @@ use agsh_base::sync::lock;
 use agsh_sys::clock;
 use serde::{Deserialize, Serialize};
 
-use crate::requests::status::EXPIRED;
+use crate::request_status::EXPIRED;
 use crate::validity::{self, Validity};
 
 /// The version of the file's format.
@@ -21,7 +21,7 @@ const FORMAT: u32 = 1;
 const MAX_STANDING: usize = 4096;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct StandingApproval {
+pub struct StandingApproval {
     /// The id of the request that a person approved.
     pub id: String,
     run_id: String,
@@ -43,7 +43,7 @@ pub(crate) struct StandingApproval {
 }
 
 impl StandingApproval {
-    pub(crate) fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
+    pub fn of(request: &CapabilityRequest, manifest_sha256: &str, duration: Duration) -> Self {
         let CapabilityRequest {
             id,
             run_id,
@@ -89,17 +89,17 @@ impl StandingApproval {
     }
 
     /// Returns how long a grant that is made under this approval would last, or `None` if the approval has expired.
-    pub(crate) fn duration(&self) -> Option<Duration> {
+    pub fn duration(&self) -> Option<Duration> {
         Some(self.validity().remaining()?.min(Duration::from_secs(self.seconds)))
     }
 
     /// Returns the `decided_by` of a request that this approval answers.
-    pub(crate) fn label(&self) -> String {
+    pub fn label(&self) -> String {
         format!("standing approval {}", self.id)
     }
 
     /// Rebuilds the original request, for listings after that request's run has ended.
-    pub(crate) fn describe(&self) -> CapabilityRequest {
+    pub fn describe(&self) -> CapabilityRequest {
         let Self {
             id,
             run_id,
@@ -131,14 +131,14 @@ impl StandingApproval {
     }
 }
 
-pub(crate) struct StandingApprovals {
+pub struct StandingApprovals {
     path: PathBuf,
     /// Held from reading the file until it is written.
     write_lock: Mutex<()>,
 }
 
 impl StandingApprovals {
-    pub(crate) fn at(state: &Path) -> Self {
+    pub fn at(state: &Path) -> Self {
         Self { path: state.join("standing.json"), write_lock: Mutex::default() }
     }
 
@@ -150,24 +150,24 @@ impl StandingApprovals {
     }
 
     /// Lists the approvals that have not expired.
-    pub(crate) fn list(&self) -> Result<Vec<StandingApproval>> {
+    pub fn list(&self) -> Result<Vec<StandingApproval>> {
         let mut all = self.kept()?;
         all.retain(|approved| approved.validity().remaining().is_some());
         Ok(all)
     }
 
-    pub(crate) fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<StandingApproval>> {
+    pub fn find(&self, uid: u32, manifest_sha256: &str, rights: &[String]) -> Result<Option<StandingApproval>> {
         Ok(self.list()?.into_iter().rfind(|approval| approval.is_for(uid, manifest_sha256, rights)))
     }
 
-    pub(crate) fn check_room(&self) -> Result<()> {
+    pub fn check_room(&self) -> Result<()> {
         if self.list()?.len() >= MAX_STANDING {
             return Err(Error::new(format!("a host may have {MAX_STANDING} standing approvals; revoke one first")));
         }
         Ok(())
     }
 
-    pub(crate) fn add(&self, new: StandingApproval) -> Result<()> {
+    pub fn add(&self, new: StandingApproval) -> Result<()> {
         let _changing = lock(&self.write_lock);
         let mut all = self.kept()?;
         if all.len() >= MAX_STANDING
@@ -181,7 +181,7 @@ impl StandingApprovals {
 
     /// Removes the first approval that is `wanted`, and any other for the same user, manifest and rights, which would
     /// otherwise go on answering in its place.
-    pub(crate) fn remove(&self, wanted: impl Fn(&StandingApproval) -> bool) -> Result<Vec<StandingApproval>> {
+    pub fn remove(&self, wanted: impl Fn(&StandingApproval) -> bool) -> Result<Vec<StandingApproval>> {
         let _changing = lock(&self.write_lock);
         let all = self.kept()?;
         let Some(first) = all.iter().find(|approval| wanted(approval)).cloned() else { return Ok(Vec::new()) };

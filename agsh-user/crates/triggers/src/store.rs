@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
 
-pub(crate) struct StoredTrigger {
+pub struct StoredTrigger {
     pub trigger: Trigger,
     pub launch_id: RunId,
     /// A webhook's secret. It is stored in the clear, since a signature cannot be verified with only its hash.
@@ -39,12 +39,12 @@ fn path(home: &Home, uid: u32, name: &str) -> PathBuf {
     directory(home).join(format!("{uid}-{name}.json"))
 }
 
-pub(crate) fn exists(home: &Home, uid: u32, name: &str) -> bool {
+pub fn exists(home: &Home, uid: u32, name: &str) -> bool {
     path(home, uid, name).exists()
 }
 
 /// Loads all triggers. A file that cannot be read is reported and left in place.
-pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
+pub fn load_all(home: &Home) -> Vec<StoredTrigger> {
     let load = |path: &Path| {
         let Some(TriggerFile { trigger, launch_id, secret, seq }) = atomic_file::load(path, FORMAT)? else {
             return Ok(None);
@@ -66,7 +66,7 @@ pub(crate) fn load_all(home: &Home) -> Vec<StoredTrigger> {
 }
 
 impl StoredTrigger {
-    pub(crate) fn save(&self, home: &Home) -> Result<()> {
+    pub fn save(&self, home: &Home) -> Result<()> {
         let content = TriggerFile {
             trigger: hex::encode(self.trigger.encode_to_vec()),
             launch_id: self.launch_id,
@@ -76,7 +76,7 @@ impl StoredTrigger {
         atomic_file::store(&path(home, self.trigger.uid, &self.trigger.name), FORMAT, &content)
     }
 
-    pub(crate) fn delete(&self, home: &Home) -> Result<()> {
+    pub fn delete(&self, home: &Home) -> Result<()> {
         std::fs::remove_file(path(home, self.trigger.uid, &self.trigger.name))
             .and_then(|()| std::fs::File::open(directory(home))?.sync_all())
             .context("cannot remove the trigger")

@@ -12,8 +12,8 @@ use rusqlite::{Connection, OptionalExtension as _, Params, Result, Row, params};
 use crate::validity::{self, Validity};
 
 /// How long a login lasts: somewhat more than a working day.
-pub(crate) const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
-pub(crate) const VALID: &str = "valid";
+pub const LOGIN_NANOS: i64 = 12 * 3600 * 1_000_000_000;
+pub const VALID: &str = "valid";
 const REVOKED: &str = "revoked";
 /// How many of a user's expired or revoked tokens are kept, so that their holders can be told why they fail.
 const ENDED_TOKENS_KEPT: u32 = 256;
@@ -50,18 +50,18 @@ const ENDS_LAYOUT: Layout = Layout {
 };
 const TOKENS: &str = "SELECT * FROM tokens LEFT JOIN ends USING (hash)";
 
-pub(crate) type Hash = [u8; 32];
+pub type Hash = [u8; 32];
 
-pub(crate) struct StoredLogin {
+pub struct StoredLogin {
     pub csrf_hash: Hash,
     pub token_id: String,
     pub expires_unix_nano: i64,
 }
 
-pub(crate) struct Store(Mutex<Connection>);
+pub struct Store(Mutex<Connection>);
 
 impl Store {
-    pub(crate) fn open(state: &Path) -> Result<Self, sqlite::Error> {
+    pub fn open(state: &Path) -> Result<Self, sqlite::Error> {
         let db = sqlite::open(&state.join("identities.sqlite"), &LAYOUT)?;
         let ends = state.join("token-ends.sqlite");
         let failed = |cause: rusqlite::Error| ENDS_LAYOUT.failure(&ends, &cause);
@@ -84,7 +84,7 @@ impl Store {
         lock(&self.0).prepare_cached(sql)?.query_map(values, read)?.collect()
     }
 
-    pub(crate) fn identities(&self, uid: u32) -> Result<Vec<Identity>> {
+    pub fn identities(&self, uid: u32) -> Result<Vec<Identity>> {
         self.select("SELECT * FROM identities WHERE uid = ? ORDER BY rowid", [uid], |row| {
             Ok(Identity {
                 name: row.get("name")?,
@@ -99,7 +99,7 @@ impl Store {
         })
     }
 
-    pub(crate) fn add_identities(&self, identities: &[Identity]) -> Result<()> {
+    pub fn add_identities(&self, identities: &[Identity]) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         for Identity { name, uid, user, kind, tier, autonomy, created_unix_nano, created_by } in identities {
@@ -112,7 +112,7 @@ impl Store {
     }
 
     /// Removes an identity and revokes its tokens. Returns those tokens.
-    pub(crate) fn remove_identity(&self, identity: &Identity) -> Result<Vec<Token>> {
+    pub fn remove_identity(&self, identity: &Identity) -> Result<Vec<Token>> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         change.execute("DELETE FROM identities WHERE uid = ? AND name = ?", (identity.uid, &identity.name))?;
@@ -124,20 +124,20 @@ impl Store {
         Ok(revoked)
     }
 
-    pub(crate) fn tokens(&self, uid: u32) -> Result<Vec<Token>> {
+    pub fn tokens(&self, uid: u32) -> Result<Vec<Token>> {
         self.select(&format!("{TOKENS} WHERE uid = ? ORDER BY tokens.rowid"), [uid], read_token)
     }
 
-    pub(crate) fn token(&self, id: &str) -> Result<Option<Token>> {
+    pub fn token(&self, id: &str) -> Result<Option<Token>> {
         Ok(self.select(&format!("{TOKENS} WHERE id = ?"), [id], read_token)?.pop())
     }
 
     /// Looks a token up by its hash. The time taken depends only on the hash, which reveals nothing about a secret.
-    pub(crate) fn token_with(&self, hash: &Hash) -> Result<Option<Token>> {
+    pub fn token_with(&self, hash: &Hash) -> Result<Option<Token>> {
         Ok(self.select(&format!("{TOKENS} WHERE hash = ?"), [hash], read_token)?.pop())
     }
 
-    pub(crate) fn add_token(&self, token: &Token, hash: &Hash) -> Result<()> {
+    pub fn add_token(&self, token: &Token, hash: &Hash) -> Result<()> {
         let Token { id, uid, user, identity, kind, scopes, issued_unix_nano, expires_unix_nano, status: _ } = token;
         let mut db = lock(&self.0);
         let change = db.transaction()?;
@@ -160,14 +160,14 @@ impl Store {
     }
 
     /// Revokes a token and returns it. Returns `None` if it was already revoked.
-    pub(crate) fn revoke(&self, id: &str) -> Result<Option<Token>> {
+    pub fn revoke(&self, id: &str) -> Result<Option<Token>> {
         Ok(self
             .select("UPDATE tokens SET revoked = 1 WHERE id = ? AND NOT revoked RETURNING *", [id], read_token)?
             .pop())
     }
 
     /// Looks up a login that has not expired.
-    pub(crate) fn login(&self, hash: &Hash) -> Result<Option<StoredLogin>> {
+    pub fn login(&self, hash: &Hash) -> Result<Option<StoredLogin>> {
         let sql =
             "SELECT csrf_hash, token_id, expires, since_boot FROM logins LEFT JOIN ends USING (hash) WHERE hash = ?";
         let read = |row: &Row<'_>| {
@@ -182,7 +182,7 @@ impl Store {
         Ok(lock(&self.0).query_row(sql, [hash], read).optional()?.flatten())
     }
 
-    pub(crate) fn add_login(&self, hash: &Hash, login: &StoredLogin) -> Result<()> {
+    pub fn add_login(&self, hash: &Hash, login: &StoredLogin) -> Result<()> {
         let mut db = lock(&self.0);
         let change = db.transaction()?;
         change.execute(
@@ -199,7 +199,7 @@ impl Store {
         change.commit()
     }
 
-    pub(crate) fn remove_login(&self, hash: &Hash) -> Result<()> {
+    pub fn remove_login(&self, hash: &Hash) -> Result<()> {
         lock(&self.0).execute("DELETE FROM logins WHERE hash = ?", [hash])?;
         Ok(())
     }

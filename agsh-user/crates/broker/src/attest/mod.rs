@@ -1,0 +1,4 @@
+//! Writes and signs the in-toto statement about a run.
+
+mod api;
+mod statement;
