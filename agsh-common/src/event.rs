@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
+use crate::marks::{CGROUP_ID_BITS, CGROUP_ID_MASK, Marks};
 use crate::net::Address;
 use crate::rights::Rights;
 
@@ -45,6 +46,8 @@ pub enum Action {
     /// A program that the host names was started outside a run. The record has the [details](crate::exec). Its `detail`
     /// is the user's id, and its `origin` counts the events of this kind that were dropped before it.
     ExecOutside,
+    /// A change to the resource limit that holds a process's marks.
+    ChangeMarks,
 }
 
 /// Why the operation was allowed or denied.
@@ -77,13 +80,17 @@ pub enum Cause {
     Pinned,
     /// No symlink may be created at the path.
     NoLinks,
+    /// The other process is not under all the rules of `[[programs]]` that this one is under.
+    Unrestricted,
+    /// Reading the file throws a switch under its old name, and would not under the new one.
+    LeavesSwitch,
 }
 
 /// The fixed part of an event.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Record {
-    /// The run's cgroup id.
+    /// The run's cgroup id, and above it the process's marks. See [`Self::cgroup_id`] and [`Self::marks`].
     pub run: u64,
     /// The time of the event, on `CLOCK_BOOTTIME`.
     pub time_nanos: u64,
@@ -129,4 +136,13 @@ impl Record {
     pub const UNDER_THREAD: u8 = 1 << 6;
     /// The worker acted, for the process that the record names.
     pub const BY_WORKER: u8 = 1 << 7;
+
+    pub const fn cgroup_id(&self) -> u64 {
+        self.run & CGROUP_ID_MASK
+    }
+
+    #[inline(always)]
+    pub const fn marks(&self) -> Marks {
+        Marks((self.run >> CGROUP_ID_BITS) as u32)
+    }
 }

@@ -7,7 +7,9 @@
 
 pub mod event;
 pub mod exec;
+pub mod layers;
 pub mod layout;
+pub mod marks;
 pub mod names;
 pub mod net;
 pub mod outside;

@@ -50,13 +50,28 @@ pub struct Admission {
     pub until_nanos: u64,
     pub first_port: u16,
     pub last_port: u16,
-    /// [`flag::TCP`] or [`flag::UDP`].
-    pub protocol: u16,
-    /// Non-zero if the permission comes from a temporary grant. Such entries are removed when a grant is revoked.
-    pub by_grant: u16,
+    /// [`flag::TCP`] or [`flag::UDP`], perhaps with [`Self::NOTE`].
+    pub protocol: u8,
+    /// In a note, the switches that a connection throws.
+    pub throws: u8,
+    /// [`Self::BY_GRANT`]. In a note, the bits above it are the layers that deny a connection.
+    pub flags: u16,
 }
 
 impl Admission {
+    /// The permission comes from a temporary grant. Such entries are removed when a grant is revoked.
+    pub const BY_GRANT: u16 = 1;
+    /// The entry permits nothing, and says what the layers make of the name. Unless it comes from a grant it
+    /// outlasts the run, since it also decides for connections that are open.
+    pub const NOTE: u8 = 1 << 7;
+
+    #[inline(always)]
+    pub fn is_note_on(&self, request: &NetRequest, now_nanos: u64) -> bool {
+        now_nanos < self.until_nanos
+            && request.flags & (flag::TCP | flag::UDP) | u32::from(Self::NOTE) == u32::from(self.protocol)
+            && (u32::from(self.first_port)..=u32::from(self.last_port)).contains(&request.port)
+    }
+
     #[inline(always)]
     pub fn allows(&self, request: &NetRequest, now_nanos: u64) -> bool {
         now_nanos < self.until_nanos

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The most address rules for one run, counting both grants and denies.
+/// The most address rules for one run, counting grants, denies and those of its layers.
 pub const MAX_NET_RULES: usize = 512;
 
 /// An IPv6 address as two numbers, most significant first. IPv4 is stored as `::ffff:a.b.c.d`, so both forms of an IPv4
@@ -82,6 +82,11 @@ pub mod flag {
     /// Set only in requests, so that no rule matches them. It marks UDP to `0.0.0.0` or `::`, which a control message
     /// can redirect to any address of the host.
     pub const STEERABLE: u32 = 1 << 7;
+    /// Set in a layer's rule that stands for `drop = ["net"]`. A rule of a switch that has neither this nor [`DENY`]
+    /// throws that switch.
+    pub const WHOLE_NETWORK: u32 = 1 << 8;
+    /// The bits from this one up are the layers that a rule belongs to.
+    pub const LAYERS_SHIFT: u32 = 16;
 }
 
 /// One attempt to connect to, send to or listen on an address.

@@ -8,6 +8,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::layers::{Label, MAX_LABELS};
 use crate::net::{MAX_NET_RULES, NetRule};
 use crate::rights::Rights;
 
@@ -54,9 +55,12 @@ impl Device {
     /// The file system is case-insensitive, so a rule could be bypassed by spelling a name differently.
     pub const FOLDS_NAMES: u16 = 1 << 1;
 
-    /// Flipping this bit of a device's number gives its slot in the automaton of what an observing run's manifest
-    /// declares. No driver has a major number this high.
+    /// Flipping this bit of a device's number gives its slot in the automaton of the reads that need no report: those
+    /// that an observing run's manifest declares, or those that no layer concerns. No driver has a major number this
+    /// high.
     pub const DECLARED: u32 = 1 << 31;
+    /// Likewise for the automaton of the layers. It has no slot for a device that they do not concern.
+    pub const LAYERS: u32 = 1 << 30;
 
     /// The bits of `flags` from this one up hold [`Self::guard_start`].
     pub const GUARD_SHIFT: u16 = 2;
@@ -107,10 +111,10 @@ pub struct Table {
     pub stride: u32,
     /// How many of `net` are in use.
     pub net_len: u32,
-    /// Non-zero if the run may resolve names, and so needs UDP.
-    pub resolves: u32,
-    /// Non-zero if the run's first use of each right on each file is reported. Without [`Self::EVERY_READ`], that leaves
-    /// out most reads that the manifest grants, and [`Device::DECLARED`] is set.
+    /// Bits such as [`Self::RESOLVES`], and above them the number of the layers' rules at the end of `net`.
+    pub flags: u32,
+    /// With [`Self::EVERY_READ`] or [`Self::OBSERVES`], the run's first use of each right on each file is reported.
+    /// With [`Device::DECLARED`], a read needs no further look if that automaton grants it.
     pub records: u32,
     /// The tables that apply as grants expire. Empty unless the run holds a grant that expires.
     pub fallbacks: [Fallback; MAX_FALLBACKS],
@@ -119,11 +123,24 @@ pub struct Table {
     pub states: [State; MAX_STATES],
     pub devices: [Device; DEVICE_SLOTS],
     pub net: [NetRule; MAX_NET_RULES],
-    /// The next state, perhaps with [`NAME_DECIDED`], at `state * stride + class`.
+    /// The next state, perhaps with [`NAME_DECIDED`], at `state * stride + class`. If the table has layers, the end of
+    /// the array holds their labels.
     pub transitions: [u16; MAX_TRANSITIONS],
 }
 
 impl Table {
+    /// Bits of `flags`. With the first, the run may resolve names, and so needs UDP.
+    pub const RESOLVES: u32 = 1;
+    pub const HAS_LAYERS: u32 = 1 << 1;
+    pub const HAS_SWITCHES: u32 = 1 << 2;
+    /// Reading some path throws a switch.
+    pub const THROWS_ON_READ: u32 = 1 << 3;
+    /// An approved command has a table of its own.
+    pub const HAS_COMMANDS: u32 = 1 << 4;
+    pub const LAYER_RULES_SHIFT: u32 = 16;
+    /// The index in `transitions` of the first label.
+    pub const FIRST_LABEL: usize = MAX_TRANSITIONS - MAX_LABELS * Label::WORDS;
+
     /// Bits of `records`.
     pub const EVERY_READ: u32 = 1;
     /// The table's rules are wider than the run's manifest, which is only observed.
@@ -152,6 +169,28 @@ impl Table {
     #[inline(always)]
     pub fn state(&self, state: u16) -> State {
         self.states[usize::from(state) & (MAX_STATES - 1)]
+    }
+
+    /// Returns the label whose index a state of the layers' automaton has in place of rights.
+    #[inline(always)]
+    pub fn label(&self, index: Rights) -> Label {
+        let word = |offset: usize| self.transitions[Self::FIRST_LABEL + usize::from(index.0) * Label::WORDS + offset];
+        Label { taken_by: [word(0), word(1), word(2), word(3), word(4), word(5), word(6)], throws: word(7) }
+    }
+
+    /// Like [`Self::rights`], for what the layers make of `path`.
+    pub fn label_of(&self, device: u32, path: &[u8]) -> Label {
+        let Some(device) = self.device(device ^ Device::LAYERS) else { return Label::default() };
+        if device.flags & Device::FOLDS_NAMES != 0 && !path.is_empty() {
+            return self.label(self.state(device.start).least_beneath);
+        }
+        self.label(self.state(path.iter().fold(device.start, |state, &byte| self.step(state, byte))).rights)
+    }
+
+    /// Returns the layers' address rule with this index. They are counted from the end of `net`.
+    #[inline(always)]
+    pub fn layer_rule(&self, index: usize) -> &NetRule {
+        &self.net[!index % MAX_NET_RULES]
     }
 
     /// Returns the rights of `path` within the file system `device`. `path` has the form `/a/b`, or is empty for the

@@ -1,6 +1,7 @@
 //! Says in an event which process acted, and which verb call or command that process belongs to.
 
 use agsh_common::event::Record;
+use agsh_common::marks::Marks;
 use agsh_common::run::MAX_RUNS;
 use aya_ebpf::btf_maps::LruHashMap;
 use aya_ebpf::helpers::generated as helper;
@@ -8,12 +9,13 @@ use aya_ebpf::macros::btf_map;
 use zerocopy::FromZeros as _;
 
 use crate::kernel::{Loop, Task, opaque, unknown_zero};
+use crate::marks;
 
 /// The maximum number of parents to follow from the process of an event to the worker.
 const MAX_ANCESTORS: u32 = 64;
 
 /// For each run, the process whose system call the worker's vetting thread is handling. Only the fields that
-/// [`describe`] sets are used.
+/// [`describe`] sets are used, and `run` has the process's marks.
 #[btf_map]
 static VETTED_FOR: LruHashMap<u64, Record, MAX_RUNS> = LruHashMap::new();
 
@@ -30,8 +32,16 @@ pub fn note_vetted_process(run: u64, task: u64, worker: u32) {
 extern "C" fn agsh_note_vetted_process(run: u64, task: u64, worker: u64) -> u64 {
     let mut record = Record::new_zeroed();
     describe(&mut record, Task(task), worker as u32);
+    record.run = marks::of(Task(task)).0.into();
     let _ = VETTED_FOR.insert(run, record, 0);
     opaque(0)
+}
+
+/// Returns the marks of the process that the vetting thread acts for. If that is not known, it is under every rule.
+#[inline(always)]
+pub fn marks_of_vetted_process(run: u64) -> Marks {
+    // SAFETY: a map value stays allocated until this program returns, and holds only integers.
+    VETTED_FOR.get_ptr(run).map_or(Marks::new(u8::MAX, 0), |vetted| Marks(unsafe { (*vetted).run } as u32))
 }
 
 /// Fills in the fields about the current task. The record's run and flags must be set.

@@ -35,7 +35,7 @@ pub fn ruling(table: &Table, request: &NetRequest) -> Ruling {
 #[inline(never)]
 pub fn any_udp(table: &Table) -> Ruling {
     const WANTED: u32 = flag::UDP | flag::CONNECT;
-    if table.resolves != 0 {
+    if table.flags & Table::RESOLVES != 0 {
         return Ruling::GRANTED;
     }
     first_rule(table, |rule| rule.flags & (WANTED | flag::DENY) == WANTED)

@@ -354,15 +354,45 @@ impl Task {
         peek(self.pid_of_type(PIDTYPE_PGID) + layout!(pid_numbers))
     }
 
+    #[inline(always)]
+    pub fn process(self) -> Process {
+        Process(peek(self.0 + layout!(task_signal)))
+    }
+
     /// Returns the address of a `struct pid`.
     #[inline(always)]
     fn pid_of_type(self, kind: u64) -> u64 {
-        peek(peek::<u64>(self.0 + layout!(task_signal)) + layout!(signal_pids) + 8 * kind)
+        self.process().pid_of_type(kind)
     }
 
     #[inline(always)]
     pub fn run(self) -> u64 {
         run_of_cgroup(peek(peek::<u64>(self.0 + layout!(task_cgroups)) + layout!(css_set_cgroup)))
+    }
+}
+
+/// A `struct signal_struct`, which the threads of a process share and which lasts through an exec. It is read only with
+/// [`peek`], so using the address of a freed one is safe.
+#[derive(Clone, Copy)]
+pub struct Process(pub u64);
+
+impl Process {
+    #[inline(always)]
+    fn pid_of_type(self, kind: u64) -> u64 {
+        peek(self.0 + layout!(signal_pids) + 8 * kind)
+    }
+
+    #[inline(always)]
+    pub fn hard_limit(self, resource: u32) -> u64 {
+        peek(self.0 + layout!(signal_limits) + 16 * u64::from(resource) + 8)
+    }
+
+    /// Returns whether this is still the process with the id `tgid`, and it has not exited.
+    #[inline(always)]
+    pub fn lives_as(self, tgid: u64) -> bool {
+        const PIDTYPE_TGID: u64 = 1;
+        u64::from(peek::<u32>(self.pid_of_type(PIDTYPE_TGID) + layout!(pid_numbers))) == tgid
+            && peek::<u32>(self.0 + layout!(signal_threads)) != 0
     }
 }
 
@@ -468,6 +498,25 @@ impl Sock {
     #[inline(always)]
     pub fn belongs_to_the_kernel(self) -> bool {
         self.bits(layout!(sock_of_kernel)) & 1 != 0
+    }
+
+    /// Returns the address and the port that the socket is connected to.
+    #[inline(always)]
+    pub fn peer(self) -> (Address, u16) {
+        let address = if self.family() == Self::AF_INET6 {
+            peek_v6(self.0.wrapping_add(layout!(sock_peer_v6)))
+        } else {
+            peek_v4(self.0 + layout!(sock_peer_v4))
+        };
+        (address, u16::from_be(peek(self.0 + layout!(sock_peer_port))))
+    }
+
+    /// Returns the process that listens on a Unix socket, or that is at its other end. If that process has exited, the
+    /// result belongs to no run.
+    #[inline(always)]
+    pub fn peer_process(self) -> Task {
+        let link: u64 = peek(peek::<u64>(self.0 + layout!(sock_peer_process)) + layout!(pid_tasks));
+        Task(link.wrapping_sub(layout!(task_pid_links)))
     }
 
     /// Returns the cgroup id of the run that created the socket.

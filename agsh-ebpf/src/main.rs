@@ -15,14 +15,19 @@
 mod actor;
 mod addresses;
 mod exec_details;
+mod found;
 mod hard_links;
 mod hooks;
 mod kernel;
+mod layers;
+mod marks;
 mod names;
+mod net_layers;
 mod outside;
 mod report;
 mod sandbox;
 mod shallow;
+mod switches;
 mod walk;
 
 /// The kernel loads LSM programs only under a licence that is compatible with the GPL.

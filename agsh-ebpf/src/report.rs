@@ -5,6 +5,8 @@ use core::ffi::c_void;
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use agsh_common::event::{Action, Cause, Record};
+use agsh_common::layers::{CAUSE_BYTES, MAX_SWITCHES};
+use agsh_common::marks::CGROUP_ID_BITS;
 use agsh_common::net::{Address, NetRequest};
 use agsh_common::rights::Rights;
 use agsh_common::run::{Class, RingPositions, RunState, Share};
@@ -13,9 +15,9 @@ use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
-use crate::actor;
 use crate::kernel::{Dentry, Loop, layout, opaque, peek, unknown_zero};
 use crate::sandbox::{self, Sandbox, Verdict};
+use crate::{actor, marks, switches};
 
 #[btf_map]
 pub static EVENTS: RingBuf<Record, { Share::RING_BYTES }> = RingBuf::new();
@@ -40,7 +42,9 @@ pub struct Report {
     cause: u8,
     need: Rights,
     flags: u8,
-    padding: [u8; 6],
+    /// The switches that the operation throws, if it is allowed.
+    throws: u8,
+    padding: [u8; 5],
 }
 
 impl Report {
@@ -56,7 +60,8 @@ impl Report {
             cause: Cause::Forbidden as u8,
             need: Rights::NONE,
             flags: 0,
-            padding: [0; 6],
+            throws: 0,
+            padding: [0; 5],
         }
     }
 
@@ -78,6 +83,16 @@ impl Report {
         Self { address, port, cause: cause as u8, flags: Record::ADDRESS, ..Self::new(sandbox, action, request.flags) }
     }
 
+    #[inline(always)]
+    pub fn because(self, cause: Cause) -> Self {
+        Self { cause: cause as u8, ..self }
+    }
+
+    #[inline(always)]
+    pub fn throwing(self, throws: u8) -> Self {
+        Self { throws, ..self }
+    }
+
     /// Returns whether this is the run's first use of these rights on this path, and marks the use as seen. The report
     /// must be about a path.
     #[inline(always)]
@@ -96,6 +111,11 @@ impl Report {
     pub fn decide(mut self, verdict: Verdict) -> Verdict {
         if verdict != Verdict::ALLOW {
             self.flags |= Record::DENIED;
+        } else if self.throws != 0 {
+            for index in 0..MAX_SWITCHES as u64 {
+                // SAFETY: the pointer comes from `self`, so it points to a whole, live report.
+                unsafe { agsh_throw(&raw const self, index) };
+            }
         }
         // SAFETY: the pointer comes from `self`, so it points to a whole, live report.
         unsafe { agsh_report(&raw const self) };
@@ -118,6 +138,35 @@ unsafe extern "C" fn agsh_report(report: *const Report) -> u64 {
     if let Some(report) = unsafe { report.as_ref() } {
         send(report);
     }
+    opaque(0)
+}
+
+/// Throws the switch with this index if the report does, and keeps the report as its cause if it is the first. This is
+/// a global BPF function, so the verifier checks it only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn agsh_throw(report: *const Report, index: u64) -> u64 {
+    // SAFETY: the verifier proves that the pointer is null or to a whole report.
+    let report = unsafe { report.as_ref() }.filter(|report| report.throws >> (index & 7) & 1 != 0);
+    let Some(report) = report else { return opaque(0) };
+    let id = switches::id(report.run, index as usize);
+    let Some(switch) = switches::state(id) else { return opaque(0) };
+    // SAFETY: both pointers are to words of a map value.
+    let set = |word: &mut u32| unsafe { core::ptr::write_volatile(word, 1) };
+    set(&mut switch.is_thrown);
+    if switch.is_described != 0 || SEEN.insert([id, 0, 0, 0], 0, BPF_NOEXIST.into()) == Err(-EEXIST) {
+        return opaque(0);
+    }
+    fill(&mut switch.record, report, sandbox::state(report.run).map_or(0, |state| state.worker));
+    if report.flags & Record::PATH != 0 {
+        let zero = unknown_zero();
+        let into = switch.name.as_mut_ptr();
+        let mut copy = CopyPath::<CAUSE_BYTES, 256> { into, dentry: report.name, len: zero, whole: zero };
+        copy.run(CAUSE_BYTES as u32);
+        switch.record.name_len = copy.len as u16;
+        switch.record.flags |= if copy.whole == 0 { Record::CUT } else { 0 };
+    }
+    set(&mut switch.is_described);
     opaque(0)
 }
 
@@ -220,6 +269,7 @@ fn fill(record: &mut Record, report: &Report, worker: u32) {
     // SAFETY: the helper has no preconditions.
     record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
     actor::describe_current(record, worker);
+    record.run |= u64::from(marks::current(report.run).0) << CGROUP_ID_BITS;
 }
 
 /// Copies a path's components into an entry in reverse order, from the leaf to the root.

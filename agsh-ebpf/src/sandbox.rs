@@ -1,5 +1,6 @@
 //! Finds the run and the table of the current task, and defines the verdicts that a hook can return.
 
+use agsh_common::marks::command_key;
 use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, MAX_TABLES, PARENT_LEVEL, REPORTED_KEYS, RunState};
 use agsh_common::table::Table;
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
@@ -8,6 +9,7 @@ use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::btf_map;
 
 use crate::kernel::{layout, opaque};
+use crate::marks;
 
 pub const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
@@ -96,7 +98,7 @@ pub fn confined_or(outside: impl FnOnce() -> i32, check: impl FnOnce(Sandbox) ->
     // SAFETY: the helper has no preconditions.
     let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
     let mut table = table(run);
-    if table.is_some_and(|table| table.fallbacks[0].from_nanos != 0) {
+    if table.is_some_and(|table| table.fallbacks[0].from_nanos != 0 || table.flags & Table::HAS_COMMANDS != 0) {
         table = self::table(agsh_key_now(run));
     }
     errno(match table {
@@ -106,20 +108,40 @@ pub fn confined_or(outside: impl FnOnce() -> i32, check: impl FnOnce(Sandbox) ->
 }
 
 #[inline(always)]
-fn table(key: u64) -> Option<&'static Table> {
+pub fn table(key: u64) -> Option<&'static Table> {
     // SAFETY: nothing writes to a table once it is in the map.
     unsafe { TABLES.get_value(&key, &0) }
 }
 
-/// Returns the key of the table that applies to `run` at the current time. This is a global BPF function, so the
+/// Returns the key of the table that applies to the current thread now. This is a global BPF function, so the
 /// verifier does not follow each of its outcomes through the rest of a hook.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn agsh_key_now(run: u64) -> u64 {
+    let has_commands = table(run).is_some_and(|table| table.flags & Table::HAS_COMMANDS != 0);
+    key_now(run, if has_commands { marks::current(run).serial() } else { 0 })
+}
+
+/// Returns the key of the table that applies now to the processes of `run` that have this serial number. Once its grant
+/// has expired, a command's table falls back to the run's key.
+#[inline(always)]
+pub fn key_now(run: u64, serial: u32) -> u64 {
+    match if serial == 0 { run } else { agsh_fallback_now(command_key(run, serial), run) } {
+        key if key == run => agsh_fallback_now(run, run),
+        key => key,
+    }
+}
+
+/// Returns `key`, or that of its table's current fallback, or `missing` if it has no table. This is a global BPF
+/// function, so the verifier checks it only once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn agsh_fallback_now(key: u64, missing: u64) -> u64 {
     // SAFETY: the helper has no preconditions.
-    match table(run).map(|table| table.key_at(unsafe { helper::bpf_ktime_get_boot_ns() })) {
-        Some(key @ 1..) => key,
-        _ => run,
+    match table(key).map(|table| table.key_at(unsafe { helper::bpf_ktime_get_boot_ns() })) {
+        None => missing,
+        Some(0) => key,
+        Some(fallback) => fallback,
     }
 }
 

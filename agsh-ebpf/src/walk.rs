@@ -3,62 +3,22 @@
 //! The automaton reads a path from the root down, but dentries only point to their parents. So for each component, the
 //! walk climbs from the leaf until it reaches the previous component. That is quadratic in the depth, but a step is a
 //! single load, nothing is copied, and the walk ends as soon as no further name can change the result. If the table has
-//! a second automaton for the guards, the walk is then repeated in that one.
+//! further automata, for the guards and the layers, the walk is then repeated in each.
 
 use agsh_common::event::Cause;
 use agsh_common::rights::Rights;
 use agsh_common::table::{Device, NAME_DECIDED, Table};
 
+use crate::found::{END_BITS, FOLDED, Found, Plan, REACHED, UNFINISHED};
 use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
+use crate::sandbox::Sandbox;
 use crate::shallow;
 
 /// The number of ancestors that one loop iteration climbs past.
 const CLIMB: u32 = 3;
 /// The iteration limit. It is enough to walk the deepest path that fits in `PATH_MAX`, which has 2,048 levels, through
-/// both automata.
-const MAX_STEPS: u32 = 2 * 560_000;
-
-const UNFINISHED: u64 = 0;
-const REACHED: u64 = 1;
-const FOLDED: u64 = 2;
-
-/// The result of a walk, packed into 64 bits because a BPF function can return only one register.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Found(u64);
-
-impl Found {
-    const PRIVATE: u64 = 1 << 32;
-    const GUARDS_BENEATH: u32 = 40;
-
-    #[inline(always)]
-    fn new(rights: Rights, cause: Cause, beneath: u16) -> Self {
-        Self(u64::from(rights.0) | (cause as u64) << 8 | u64::from(beneath) << 16)
-    }
-
-    #[inline(always)]
-    pub fn rights(self) -> Rights {
-        Rights(self.0 as u8)
-    }
-
-    /// Returns the reason for these rights, as the number of a [`Cause`].
-    #[inline(always)]
-    pub fn cause(self) -> u8 {
-        (self.0 >> 8) as u8
-    }
-
-    /// Returns whether two directories have the same rights, and give the same rights to every path beneath them.
-    #[inline(always)]
-    pub fn same_subtree(self, other: Self) -> bool {
-        self.0 == other.0
-    }
-
-    /// Returns whether the file is on a file system that is private to the run, so that changes to it end with the run.
-    #[inline(always)]
-    pub fn is_private(self) -> bool {
-        self.0 & Self::PRIVATE != 0
-    }
-}
+/// all three automata.
+const MAX_STEPS: u32 = 3 * 560_000;
 
 /// The fast path for a read. Returns false if the manifest does not allow it, or if only [`find`] can tell. It costs
 /// verifier time, so only the most frequent hook uses it.
@@ -73,78 +33,71 @@ pub fn is_readable(table: &Table, leaf: Dentry) -> bool {
 }
 
 #[inline(never)]
-pub fn find(table: &Table, leaf: Dentry) -> Found {
-    Found(forget(search(table, leaf).0))
+pub fn find(sandbox: Sandbox, leaf: Dentry) -> Found {
+    Found(forget(search(sandbox, leaf).0))
 }
 
 #[inline(always)]
-fn search(table: &Table, leaf: Dentry) -> Found {
+fn search(Sandbox { run, table }: Sandbox, leaf: Dentry) -> Found {
     let file_system = leaf.super_block();
     let Some(device) = table.device(file_system.device()) else {
         return if file_system.is_internal() {
-            Found(Found::new(Rights::READ | Rights::WRITE, Cause::Anonymous, 0).0 | Found::PRIVATE)
+            Found(Found::new(Rights::READ | Rights::WRITE, Cause::Anonymous).0 | Found::PRIVATE)
         } else {
-            Found::new(Rights::NONE, Cause::UnknownDevice, 0)
+            Found::new(Rights::NONE, Cause::UnknownDevice)
         };
     };
+    let plan = Plan::new(table, run, device);
+    let is_root = leaf == file_system.root();
+    let ends = if is_root || device.flags & Device::FOLDS_NAMES != 0 {
+        agsh_ends_at_the_root(plan.starts() << 16 | u64::from(device.start), if is_root { REACHED } else { FOLDED })
+    } else {
+        walk(table, leaf, device.start, plan.starts())
+    };
+    plan.conclude(table, ends)
+}
+
+/// Returns the ends of walks that stay at their `starts`. This is a global BPF function, so the verifier checks it only
+/// once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn agsh_ends_at_the_root(mut starts: u64, outcome: u64) -> u64 {
+    let mut ends = starts & 0xffff | outcome << 16;
+    for _ in 0..2 {
+        starts >>= 16;
+        if starts != 0 {
+            ends = ends << END_BITS | starts & 0xffff | outcome << 16;
+        }
+    }
+    ends
+}
+
+/// Walks the path of `leaf` from `start` and then from each of `starts`, and returns the ends. It has a frame of its
+/// own, so that the functions which come before and after it have its stack.
+#[inline(never)]
+fn walk(table: &Table, leaf: Dentry, start: u16, starts: u64) -> u64 {
+    let file_system = leaf.super_block();
     let zero = unknown_zero();
     let root = file_system.root();
     let mut walk = Walk {
         table,
         leaf,
         root,
-        start: blur(device.start.into(), zero),
-        guard_start: blur(device.guard_start().into(), zero),
-        first: unknown_zero(),
+        start: blur(start.into(), zero),
+        starts,
+        ends: unknown_zero(),
         encoding: file_system.encoding(),
         above: root,
         cursor: leaf.parent(),
-        state: device.start.into(),
+        state: start.into(),
         offset: blur(0, zero),
         named: unknown_zero(),
         seq: unknown_zero(),
         outcome: blur(UNFINISHED, zero),
         zero,
     };
-    if leaf == root || device.flags & Device::FOLDS_NAMES != 0 {
-        walk.outcome = if leaf == root { REACHED } else { FOLDED };
-        if device.guard_start() != 0 {
-            (walk.first, walk.state) = (walk.state | walk.outcome << 16, device.guard_start().into());
-        }
-    } else {
-        walk.run(MAX_STEPS);
-    }
-    // SAFETY: the pointer comes from a reference, so it points to a whole, live table.
-    let found = unsafe { agsh_conclude(table, walk.first, walk.state | walk.outcome << 16) };
-    Found(found | u64::from(device.flags & Device::PRIVATE) << 32)
-}
-
-/// Combines the results of both walks into a [`Found`]. `first` and `last` each hold the state in which a walk ended,
-/// with its outcome above bit 16. `first` is zero if there was only one walk. This is a global BPF function, so the
-/// verifier checks it once.
-#[unsafe(no_mangle)]
-#[inline(never)]
-unsafe extern "C" fn agsh_conclude(table: *const Table, first: u64, last: u64) -> u64 {
-    // SAFETY: the verifier proves that the pointer is null or to a whole table.
-    let Some(table) = (unsafe { table.as_ref() }) else { return 0 };
-    let conclude = |end: u64| {
-        let (state, beneath) = (table.state(end as u16), table.step(end as u16, b'/'));
-        match end >> 16 {
-            REACHED => Found::new(state.rights, Cause::Rules, beneath),
-            // In a case-insensitive directory, any spelling may refer to a denied name. So a file gets only the rights
-            // that every name in the directory has.
-            FOLDED => Found::new(state.least_beneath, Cause::FoldedNames, beneath),
-            _ => Found::new(Rights::NONE, Cause::NoPath, 0),
-        }
-    };
-    let found = conclude(last);
-    if first == 0 || last >> 16 == UNFINISHED {
-        return found.0;
-    }
-    let own = conclude(first);
-    let rights = own.rights().limited_by(found.rights());
-    let cause = if rights == own.rights() { own.cause() } else { found.cause() };
-    own.0 & 0xffff_0000 | u64::from(rights.0) | u64::from(cause) << 8 | (found.0 >> 16) << Found::GUARDS_BENEATH
+    walk.run(MAX_STEPS);
+    forget(walk.ends << END_BITS | walk.state | walk.outcome << 16)
 }
 
 #[repr(C)]
@@ -153,10 +106,10 @@ struct Walk<'a> {
     leaf: Dentry,
     root: Dentry,
     start: u64,
-    /// The start state of the guards' automaton. It is zero once the second walk has begun, or if there are no guards.
-    guard_start: u64,
-    /// The final state and outcome of the first walk. It is set when the second walk begins.
-    first: u64,
+    /// What is left of [`Plan::starts`].
+    starts: u64,
+    /// The ends of the walks so far.
+    ends: u64,
     encoding: u64,
     /// The last component whose whole name was fed to the automaton.
     above: Dentry,
@@ -181,7 +134,7 @@ fn blur(value: u64, zero: u64) -> u64 {
 }
 
 impl Walk<'_> {
-    /// Restarts the walk at the root, after a concurrent rename or for the second automaton. Always returns true.
+    /// Restarts the walk at the root, after a concurrent rename or for the next automaton. Always returns true.
     #[inline(always)]
     fn restart(&mut self) -> bool {
         self.above = self.root;
@@ -191,15 +144,16 @@ impl Walk<'_> {
         true
     }
 
-    /// Ends the current walk, and returns whether the walk through the guards' automaton follows.
+    /// Ends the current walk, and returns whether another follows.
     #[inline(always)]
     fn finish(&mut self, outcome: u64) -> bool {
-        if self.guard_start == 0 {
+        if self.starts == 0 {
             self.outcome = outcome;
             return false;
         }
-        self.first = (self.state | outcome << 16) ^ self.zero;
-        (self.start, self.guard_start) = (blur(self.guard_start, self.zero), blur(0, self.zero));
+        self.ends = (self.ends << END_BITS | self.state | outcome << 16) ^ self.zero;
+        self.start = blur(self.starts, self.zero);
+        self.starts = self.starts >> 16 ^ self.zero;
         self.restart()
     }
 

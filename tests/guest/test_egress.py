@@ -347,3 +347,25 @@ def test_psql_reaches_postgresql_by_name_and_on_no_other_port(agsh, tree, world)
             server.terminate()
     assert (done.returncode, done.stdout) == (2, "42\n"), done.stderr
     assert "port 4400 failed: Permission denied" in done.stderr and "denied connect of 192.0.2.20:4400" in done.stderr
+
+
+def test_a_switch_and_a_rule_for_programs_know_hosts_by_name(agsh, tree, world):
+    manifest = """extends = ["engineer"]
+net.connect = ["one.test:4400", "alias.test:4400", "a.wild.test:4400", "listed.test:4400"]
+[[programs]]
+match = ["nice **"]
+drop = ["net", "!alias.test:4400"]
+[[after]]
+connect = ["one.test:4400"]
+drop = ["net", "!a.wild.test:4400"]
+"""
+    reach = "socket.create_connection(({!r}, 4400))".format
+    with Probe(agsh, tree(), manifest) as run:
+        assert run.attempt(f"old = {reach('listed.test')}; kept = {reach('a.wild.test')}") == "ok"
+        under_rule = "spawn('/usr/bin/nice', 'bash', '-c', '</dev/tcp/{}/4400')".format
+        assert [run.value(under_rule(host)) for host in ["alias.test", "listed.test", "192.0.2.17"]] == [0, 1, 1]
+        assert lookup(run, "one.test") and run.attempt("old.send(b'+')") == "ok"
+        assert run.attempt(reach("192.0.2.10")) == "ok"
+        after = ["old.send(b'+')", reach("192.0.2.17"), "kept.send(b'+')", reach("a.wild.test")]
+        assert [run.attempt(action) for action in after] == ["EACCES", "EACCES", "ok", "ok"]
+        assert lookup(run, "listed.test") == []

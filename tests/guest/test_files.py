@@ -246,7 +246,7 @@ def test_a_deny_holds_at_any_depth(run, name, depth):
 
 def test_a_path_too_deep_to_walk_is_denied(run):
     directory = os.open(run.workspace, os.O_PATH)
-    for _ in range(2400):
+    for _ in range(2800):
         os.mkdir("deep", 0o755, dir_fd=directory)
         below = os.open("deep", os.O_PATH, dir_fd=directory)
         os.close(directory)
@@ -254,7 +254,7 @@ def test_a_path_too_deep_to_walk_is_denied(run):
     os.close(directory)
     descend = "f = os.open('.', os.O_PATH)\nfor _ in range(%d): f = os.open('deep/' * 200, os.O_PATH, dir_fd=f)\n"
     assert run.attempt(descend % 10 + "os.listdir(os.open('.', 0, dir_fd=f))") == "ok"
-    assert run.attempt(descend % 12 + "os.open('.', 0, dir_fd=f)") == "EACCES"
+    assert run.attempt(descend % 14 + "os.open('.', 0, dir_fd=f)") == "EACCES"
 
 
 def test_names_that_are_not_text_are_judged_and_logged_as_text(run):

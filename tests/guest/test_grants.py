@@ -13,7 +13,7 @@ import pytest
 from support.agsh import eventually
 from support.children import ask, decide, history, requests
 from support.mcp_client import Mcp
-from support.probe import COMMAND, Probe
+from support.probe import COMMAND, VERBS, Probe, request
 
 pytestmark = pytest.mark.long
 
@@ -23,19 +23,6 @@ fs.write = ["${workspace}"]
 fs.deny = ["**/.env"]
 """
 CHILD = 'version = 1\nextends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.read = ["{}"]'
-# The verbs, for the interpreter inside a run.
-VERBS = """
-import subprocess
-def start(*argv): return subprocess.Popen(argv, stdin=-1, stdout=-1, text=True, bufsize=1)
-def talk(process, message):
-    print(json.dumps(message), file=process.stdin)
-    return json.loads(process.stdout.readline())
-def call(verb, arguments):
-    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
-    request = {"name": verb, "arguments": arguments, "_meta": meta}
-    with start("agsh", "mcp") as mcp:
-        return talk(mcp, {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": request})["result"]
-"""
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +30,6 @@ def outside(tree):
     """A directory that no manifest grants, and a server that none does."""
     with socket.create_server(("127.0.0.1", 0), backlog=100) as server:
         yield tree({"doc": "text", "later": "text", "tool": "#!/bin/sh\n"}), server.getsockname()[1]
-
-
-def request(run, manifest):
-    reply = run.value(f"call('request_capability', {{'manifest': {manifest!r}, 'reason': 'It is needed.'}})")
-    assert not reply.get("isError"), reply
-    return reply["structuredContent"]["id"]
 
 
 @pytest.mark.one_kernel("oldest")

@@ -1,11 +1,14 @@
 """A real build is recorded, learned from, compared and replayed."""
 
 import json
+import tomllib
 from types import SimpleNamespace
 
 import pytest
 
 from support.agsh import populate
+from support.servers import SCRIPT, local
+from support.session import Session
 
 pytestmark = pytest.mark.long
 
@@ -71,3 +74,26 @@ def test_replay_names_what_a_stricter_manifest_would_have_broken(agsh, build):
     done = agsh.cli("replay", build.run_id, *stricter, "--json")
     broken = {(it["what"].split()[0], it["what"].split("/")[-1]) for it in json.loads(done.stdout)["broken"]}
     assert (done.returncode, broken) == (1, {("read", "words.h"), ("exec", "sed"), ("map", "sed")})
+
+
+@pytest.mark.one_kernel("oldest")
+def test_rules_switches_and_the_tools_that_were_called_are_learned_and_replayed(agsh, tree):
+    rule = '[[programs]]\nmatch = ["nice **"]\nfs.deny_write = ["{}"]\n'
+    tables = '[[after]]\nread = ["notes"]\ndrop = ["net"]\n' + local(tree(SCRIPT), 'arguments.repo = "a"')
+    with Session(agsh, workspace := tree(PROJECT), f"{MANIFEST}\n{rule.format('src')}{tables}", "--record") as mcp:
+        run_id = mcp.result("get_session")["run_id"]
+        assert mcp.shell("nice sh -c 'touch VERSION'; touch src/words.h")["exit_code"] == 0
+        assert mcp.result("tracker__get_issue", number=1)
+    learned = agsh.cli("learn", run_id).stdout
+    keys = tomllib.loads(learned)
+    assert keys["programs"][0]["match"] == ["nice **"] and keys["after"][0]["read"] == ["${workspace}/notes"]
+    assert keys["servers"]["tracker"]["tools"] == ["get_issue"]
+    with Session(agsh, workspace, learned.split("version = 1\n")[1]) as mcp:
+        assert mcp.result("tracker__get_issue", number=1)["body"] == "of a"
+
+    def broken(rules):
+        done = agsh.cli("replay", run_id, *agsh.flags("", f"{MANIFEST}\n{rules}{tables}")[:2], "--json")
+        return [change["what"] for change in json.loads(done.stdout)["broken"]]
+
+    assert broken(rule.format("src")) == [] and broken(rule.format("VERSION")) == [f"write {workspace}/VERSION"]
+    assert broken('[[programs]]\nmatch = ["touch src/*"]\nrefuse = true\n') == ["start touch src/words.h"]

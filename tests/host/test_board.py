@@ -20,6 +20,7 @@ from support.children import requests
 from support.fixtures import agsh_per_module  # noqa: F401
 from support.human_door import issue
 from support.model import Turn, calling
+from support.servers import SCRIPT, local
 from support.session import kill_broker
 
 FEW_VERBS = 'verbs = ["get_session", "read_file", "report", "request_capability", "get_request"]'
@@ -192,3 +193,15 @@ def test_the_board_shows_how_two_runs_differ(agsh, page, tree):
     expect(first).to_contain_text("First divergence: Calls")
     expect(first.locator(".ours")).to_contain_text("read_file ${workspace}/notes")
     expect(first.locator(".theirs")).to_contain_text(f"read_file ${{workspace}}/{AS_TEXT}")
+
+
+def test_the_board_shows_servers_rules_for_programs_and_a_thrown_switch(agsh, page, tree):
+    tables = '[[programs]]\nmatch = ["git push **"]\nask = true\n[[after]]\nread = ["notes"]\ndrop = ["net"]\n'
+    log_in(page, issue(agsh).secret)
+    with start(agsh, tree({"notes": "n"}), tables + local(tree(SCRIPT))) as client:
+        open_run(page, client.run_id)
+        client.result("read_file", path="notes")
+        expect(page.locator("#events .warn").first).to_contain_text("switch thrown")
+        page.get_by_label("Manifest", exact=True).first.check()
+        for text in ["Server tracker", "tracker.py", "matchgit push **", "Switch 1", "dropnet"]:
+            expect(page.locator("#manifest")).to_contain_text(text)

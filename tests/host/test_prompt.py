@@ -126,3 +126,15 @@ def test_a_host_that_reserves_approvals_shows_no_prompt(desk, web):
     desk.run(GET)
     desk.expect(r"status [1-9]\d*\n")
     assert requests(web.agsh) == {}
+
+
+@pytest.mark.parametrize(("digit", "asks_again"), [("1", True), ("2", False)])
+def test_a_command_that_takes_approval_is_asked_about_once_or_for_this_run(desk, digit, asks_again):
+    with (desk.workspace / "agsh.toml").open("a") as manifest:
+        manifest.write('[[programs]]\nmatch = ["expr **"]\nask = true\n')
+    desk.run("expr 40 + 2; read line; expr 40 + 2")
+    desk.expect(r"(?s)wants to start a command.*expr 40 .?\+.? 2")
+    desk.answer(digit)
+    desk.expect(r"42$")
+    desk.terminal.enter("")
+    desk.expect(READY if asks_again else r"42\nouter\$$")

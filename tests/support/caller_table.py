@@ -104,6 +104,9 @@ RPCS = {
     "agsh.v1.Requests/Approve": DECIDING,
     "agsh.v1.Requests/Refuse": DECIDING,
     "agsh.v1.Requests/Revoke": REVOKING,
+    "agsh.v1.Tools/List": alices(scope="requests:read"),
+    "agsh.v1.Tools/Accept": Row("requests:decide", OWNERS, for_alice, otherwise=DENIED, let_through="no server offers"),
+    "agsh.v1.Tools/Forget": Row("requests:decide", OWNERS, for_alice, otherwise=DENIED, let_through="has pins"),
     # Those who may ask are told that they have left no such warrant.
     "agsh.v1.Triggers/Add": Row(LOCAL, set()),
     "agsh.v1.Triggers/List": alices(scope="triggers:read"),

@@ -56,6 +56,19 @@ for line in sys.stdin:
     print(json.dumps(answer, default=repr), file=answers, flush=True)
 """
 COMMAND = ["/usr/bin/python3", "-SEBuc", INSIDE]
+# The verbs, for the interpreter inside a run.
+VERBS = """
+import subprocess
+def start(*argv): return subprocess.Popen(argv, stdin=-1, stdout=-1, text=True, bufsize=1)
+def talk(process, message):
+    print(json.dumps(message), file=process.stdin)
+    return json.loads(process.stdout.readline())
+def call(verb, arguments):
+    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
+    request = {"name": verb, "arguments": arguments, "_meta": meta}
+    with start("agsh", "mcp") as mcp:
+        return talk(mcp, {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": request})["result"]
+"""
 
 
 class Probe:
@@ -106,3 +119,9 @@ class Probe:
 
     def __exit__(self, *_):
         self.close()
+
+
+def request(run, manifest):
+    reply = run.value(f"call('request_capability', {{'manifest': {manifest!r}, 'reason': 'It is needed.'}})")
+    assert not reply.get("isError"), reply
+    return reply["structuredContent"]["id"]

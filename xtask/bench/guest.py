@@ -18,6 +18,13 @@ from figures import Figure, Sheet
 OUT = Path("/out")
 CGROUPS = Path("/sys/fs/cgroup")
 MANIFEST = 'version = 1\nextends = ["engineer"]\n[fs]\ndeny = ["**/.env"]\n'
+LAYERS = """[[programs]]
+match = ["meter **"]
+drop = ["net", "secrets", "write", "!/**/node_modules", { fs.deny = ["**/private"] }]
+[[after]]
+read = ["**/customers"]
+drop = ["net"]
+"""
 RUN = ["agsh", "run", "--manifest", "agsh.toml", "--"]
 BUBBLEWRAP = ["bwrap", "--unshare-all", "--share-net", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
 BUBBLEWRAP += ["--tmpfs", "/tmp", "--bind", WORKSPACE, WORKSPACE]
@@ -97,6 +104,13 @@ class Bench:
             self.add(f"Added to an open, {depth} components", ours - bare, "Landlock", theirs - bare, "ns", 1)
         for depth, ours, bare in zip(DEPTHS, self.root.numbers(*OPENS), self.bare, strict=True):
             self.add(f"The same outside any run, {depth} components", ours - bare, "the bare call", bare, "ns", 0.03)
+
+    def layers(self) -> None:
+        """Opens by a program that is under a rule, in a run that has a switch. Each rule has a name at any depth."""
+        self.root.write({"layers.toml": MANIFEST + LAYERS})
+        under_rules = self.root.numbers(*RUN[:3], "layers.toml", "--", *OPENS)
+        for depth, ours, theirs in zip(DEPTHS, under_rules, self.root.numbers(*RUN, *OPENS), strict=True):
+            self.add(f"An open under a rule and a switch, {depth} components", ours, "without", theirs, "ns", 1.1)
 
     def tree(self) -> None:
         self.add("`git status` and `grep -r`", self.root.numbers(*RUN, *SEARCH)[0], "bare", self.search, "ms", 1.06)

@@ -37,6 +37,8 @@ enum Benchmark {
     Memory,
     /// Opening a file, against Landlock
     Opens,
+    /// Opens under `[[programs]]` and `[[after]]`, against the same without
+    Layers,
     /// `git status` and `grep -r`
     Tree,
     /// Starting a run, against bubblewrap

@@ -19,6 +19,7 @@ const OLD_MCP: &str = "hermes-agent[mcp]==0.19.0\nmcp==1.26.0\n";
 /// The agents that only `slow-test agents` runs. Codex is in `package.json`.
 const NPM_AGENTS: [&str; 3] = ["@anthropic-ai/claude-code@2.1.358", "@google/gemini-cli@0.72.0", "opencode-ai@1.19.5"];
 const AIDER: &str = "aider-chat==0.86.2\n";
+const MCP_SERVERS: &str = "mcp-server-git==2026.10.19\nmcp-server-fetch==2026.10.24\n";
 
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
 const DEMO_PACKAGES: &[&str] =
@@ -127,6 +128,13 @@ impl Tools {
         };
         let (agents, aider) = both(from_npm, || make_venv(&self.cache, "venv-aider", AIDER))?;
         self.for_guests.extend([("agents", agents), ("venv-aider", aider)]);
+        Ok(self)
+    }
+
+    /// Adds real MCP servers to what guests get.
+    pub fn with_servers(mut self) -> Result<Self> {
+        let servers = make_venv(&self.cache, "venv-servers", MCP_SERVERS)?;
+        self.for_guests.push(("venv-servers", servers));
         Ok(self)
     }
 

@@ -40,11 +40,12 @@ enum Suite {
     Kernels,
     /// Real agents, by their own commands and as engines, in a guest
     Agents,
-    /// Real toolchains, registries, hooks and key agents under the manifest from `agsh init`, in a guest
+    /// Real toolchains, registries, hooks, key agents and MCP servers under the manifest from `agsh init`, in a guest
     Projects,
     /// The tests of files and processes from Python's own library, with and without a sandbox, in a guest
     Cpython,
-    /// Tenzir receives 100,000 events through faults, and grpcurl reads them. The Sigma rules and the dashboard are tried
+    /// Tenzir receives 100,000 events through faults, and grpcurl reads them. The Sigma rules and the dashboard are
+    /// tried
     Pipeline,
     /// Seeded kills, full disks, power cuts, damage, floods, clock steps and racing writers, here and in a guest
     Faults,
@@ -65,7 +66,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
         Suite::Projects => {
             both(|| tools.install_toolchains(), || tools.checkout.build())?;
-            in_guest(&tools, args, "", "true", "tests/projects")
+            in_guest(&tools.with_servers()?, args, "", "true", "tests/projects")
         }
         Suite::Cpython => {
             tools.checkout.build()?;

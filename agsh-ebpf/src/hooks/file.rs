@@ -36,7 +36,7 @@ pub fn file_open(context: LsmContext) -> i32 {
         if only_reads && sandbox.table.records & Table::EVERY_READ == 0 && walk::is_readable(sandbox.table, dentry) {
             return Verdict::ALLOW;
         }
-        let found = walk::find(sandbox.table, dentry);
+        let found = walk::find(sandbox, dentry);
         // An exec that is denied here never reaches `bprm_check_security`.
         if file.flags() & FMODE_EXEC != 0 && !found.rights().contains(Rights::MAP) {
             exec_details::send(sandbox);

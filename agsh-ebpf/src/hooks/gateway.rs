@@ -3,16 +3,24 @@
 //! This lets the resolver answer on port 53 and the proxy on port 443, without taking those ports from the host's own
 //! servers. These programs are attached to the parent cgroup of all runs. They make no policy decision: they run after
 //! the LSM hooks, which allow a gateway's address only to the gateway's own run.
+//!
+//! They also give a marked process the source address that tells the gateway its marks.
 
 use core::ptr::{read_volatile, write_volatile};
 
+use agsh_common::marks::Marks;
 use agsh_common::names::DNS_PORT;
 use agsh_common::net::Address;
+use agsh_common::run::PARENT_LEVEL;
+use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock_addr, socket_filter};
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 
+use crate::kernel::Sock;
+use crate::marks;
 use crate::names::gateway_owner;
 
+const REFUSE: i32 = 0;
 const GO_ON: i32 = 1;
 /// The packet priority that marks a packet as coming from the gateway's own run. The priority survives loopback,
 /// setting it above 6 needs a capability, and unlike the packet mark it is not changed by firewalls.
@@ -58,22 +66,56 @@ fn turn(context: &SockAddrContext, address: Address, port: u16) -> i32 {
     GO_ON
 }
 
+/// Returns the marks of the current thread, and notes the socket if it is one of an approved command.
+#[inline(always)]
+fn note_marks(context: &SockAddrContext) -> Marks {
+    // SAFETY: the helper has no preconditions.
+    let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
+    let marks = marks::current(run);
+    if marks.serial() != 0 {
+        // SAFETY: the helper is given this program's own context.
+        marks::note_socket(unsafe { helper::bpf_get_socket_cookie(context.sock_addr.cast()) }, marks);
+    }
+    marks
+}
+
+/// `name` lays out the socket address of a source with port zero, as little-endian words.
+#[inline(always)]
+fn connect<const N: usize>(context: &SockAddrContext, address: Address, name: impl Fn(u32) -> [u32; N]) -> i32 {
+    let marks = note_marks(context);
+    if marks != Marks::default() && gateway_owner(address) != 0 {
+        let mut name = name(marks.source().to_be());
+        // SAFETY: the helper is given this program's own context, and the size of the address.
+        let failed = unsafe {
+            helper::bpf_bind(context.sock_addr, name.as_mut_ptr().cast(), (size_of_val(&name) as u16).into())
+        };
+        // A socket that is bound already would pass for one of an unmarked process.
+        if failed != 0 && marks.programs() != 0 {
+            return REFUSE;
+        }
+    }
+    turn(context, address, address.low as u16)
+}
+
 #[cgroup_sock_addr(connect4)]
 pub fn gateway_connect4(context: SockAddrContext) -> i32 {
-    let address = v4(&context);
-    turn(&context, address, address.low as u16)
+    connect(&context, v4(&context), |source| [Sock::AF_INET.into(), source, 0, 0])
 }
 
 /// An IPv6 socket can connect to an IPv4-mapped address. Unconnected sends to such an address go to [`gateway_send`].
 #[cgroup_sock_addr(connect6)]
 pub fn gateway_connect6(context: SockAddrContext) -> i32 {
-    let address = v6(&context);
-    turn(&context, address, address.low as u16)
+    connect(&context, v6(&context), |source| [Sock::AF_INET6.into(), 0, 0, 0, 0xffff_u32.to_be(), source, 0])
 }
 
 #[cgroup_sock_addr(sendmsg4)]
 pub fn gateway_send(context: SockAddrContext) -> i32 {
     let address = v4(&context);
+    let marks = note_marks(&context);
+    if marks != Marks::default() && gateway_owner(address) != 0 {
+        // SAFETY: the pointer is to a field of the context that the kernel passed to this program.
+        unsafe { write_volatile(&raw mut (*context.sock_addr).msg_src_ip4, marks.source().to_be()) };
+    }
     turn(&context, address, address.low as u16)
 }
 

@@ -1,15 +1,18 @@
 //! Hooks for creating sockets, and for every operation that names an IP peer or binds a port.
 
 use agsh_common::event::{Action, Cause};
+use agsh_common::marks::Marks;
 use agsh_common::net::{Address, NetRequest, flag};
+use agsh_common::table::Table;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
+use super::unix;
 use crate::addresses::{self, Ruling};
 use crate::kernel::{Loop, Sock, argument, forget, layout, load, peek, peek_v4, peek_v6, unknown_zero};
-use crate::names;
 use crate::report::Report;
 use crate::sandbox::{Sandbox, Verdict, confined};
+use crate::{layers, marks, names, net_layers};
 
 const AF_UNSPEC: u16 = 0;
 const AF_NETLINK: u16 = 16;
@@ -68,6 +71,12 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
         // For `sendto` with an address of length zero, the kernel passes an uninitialized address buffer.
         let has_name = load::<u32>(message + layout!(message_name_len)) != 0;
         let control_len: u64 = load(message + layout!(message_control_len));
+        if layers::thrown(sandbox.table, sandbox.run) != 0 {
+            let verdict = send_after_a_switch(sandbox, argument(&context, 0));
+            if verdict != Verdict::ALLOW {
+                return verdict;
+            }
+        }
         if !has_name && control_len == 0 {
             return Verdict::ALLOW;
         }
@@ -87,6 +96,30 @@ pub fn socket_sendmsg(context: LsmContext) -> i32 {
         }
         reach(sandbox, Action::Send, sock, name)
     })
+}
+
+/// Fails a send to a peer that a switch has taken since the connection was made. For IP this only gives the process
+/// an error and the log an event: [`super::egress`] drops the packets, also those of a send that is under way.
+#[inline(always)]
+fn send_after_a_switch(sandbox: Sandbox, socket: u64) -> Verdict {
+    let sock = Sock::of_socket(socket);
+    if sock.family() == Sock::AF_UNIX {
+        return unix::send_after_a_switch(sandbox, socket);
+    }
+    let (address, port) = sock.peer();
+    if !sock.is_ip() || port == 0 || sock.run() != sandbox.run || names::gateway_owner(address) != 0 {
+        return Verdict::ALLOW;
+    }
+    let mut request = NetRequest::connect(protocol(sock), sock.address(), sock.port());
+    // Only the packet's receiver shows whether the client of one of the run's own servers is in the run.
+    if address.is_loopback() && addresses::as_own(sandbox.run, &request) == Ruling::GRANTED {
+        return Verdict::ALLOW;
+    }
+    request = NetRequest::connect(protocol(sock), address, port);
+    if !net_layers::on_open(sandbox, marks::current(sandbox.run), &request).is_denied() {
+        return Verdict::ALLOW;
+    }
+    Report::address(sandbox, Action::Send, &request, Cause::Rules).decide(Verdict::EACCES)
 }
 
 #[lsm(hook = "socket_bind")]
@@ -184,9 +217,11 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
     let ruling = addresses::ruling(sandbox.table, &request);
     // The rules of a run that observes grant more than its manifest, so the event must say if it would not need them.
     let may_be_unlisted = ruling == Ruling::UNLISTED || (ruling == Ruling::GRANTED && sandbox.observes());
+    let effect = net_layers::on_new(sandbox, &request);
     let (cause, verdict) = match ruling {
         _ if owner != 0 => (Cause::Gateway, Verdict::EACCES),
         _ if request.flags & flag::STEERABLE != 0 => (Cause::Forbidden, Verdict::EACCES),
+        _ if effect.is_denied() => (Cause::Rules, Verdict::EACCES),
         _ if may_be_unlisted && names::as_admitted(sandbox.run, &request) == Ruling::GRANTED => {
             (Cause::Name, Verdict::ALLOW)
         }
@@ -198,12 +233,13 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
     };
     if verdict == Verdict::ALLOW
         && action == Action::Send
+        && effect.throws() == 0
         && !sandbox
             .is_first(request.address.high.rotate_left(16) ^ request.address.low.rotate_left(16) ^ u64::from(port))
     {
         return verdict;
     }
-    Report::address(sandbox, action, &request, cause).decide(verdict)
+    Report::address(sandbox, action, &request, cause).throwing(effect.throws()).decide(verdict)
 }
 
 /// Returns whether this socket may reach the run's gateway. The port is rewritten only for a socket that the run
@@ -211,7 +247,7 @@ fn reach(sandbox: Sandbox, action: Action, sock: Sock, name: u64) -> Verdict {
 /// that anyone can send to, so it is allowed only if the run needs its resolver.
 #[inline(always)]
 fn may_use_gateway(sandbox: Sandbox, action: Action, sock: Sock) -> bool {
-    sock.run() == sandbox.run && (action == Action::Connect || sandbox.table.resolves != 0)
+    sock.run() == sandbox.run && (action == Action::Connect || sandbox.table.flags & Table::RESOLVES != 0)
 }
 
 #[inline(always)]
@@ -219,7 +255,11 @@ fn take_port(sandbox: Sandbox, action: Action, sock: Sock, request: &NetRequest)
     let udp = request.flags & flag::UDP != 0;
     // UDP clients often bind to port 0 first, which has the same effect as their first send would have.
     let is_a_client = udp && request.port == 0 && request.address.is_any();
+    if Marks::of_source(request.address) != Marks::default() {
+        return Report::address(sandbox, action, request, Cause::Gateway).decide(Verdict::EACCES);
+    }
     let verdict = match addresses::ruling(sandbox.table, request) {
+        _ if !is_a_client && net_layers::on_new(sandbox, request).is_denied() => Verdict::EACCES,
         Ruling::GRANTED if is_a_client && sandbox.observes() => return Verdict::ALLOW,
         Ruling::GRANTED => Verdict::ALLOW,
         Ruling::UNLISTED if is_a_client && addresses::any_udp(sandbox.table) == Ruling::GRANTED => {

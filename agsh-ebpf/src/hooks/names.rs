@@ -45,7 +45,7 @@ pub fn path_mkdir(context: LsmContext) -> i32 {
 pub fn path_symlink(context: LsmContext) -> i32 {
     confined(|sandbox| {
         let dentry = Dentry(argument(&context, 1));
-        let found = walk::find(sandbox.table, dentry);
+        let found = walk::find(sandbox, dentry);
         if found.rights().contains(Rights::WRITE) && !found.rights().allows_symbolic_links() && !is_vetting(sandbox) {
             return Report::path(sandbox, Action::Create, dentry, Rights::WRITE, Cause::NoLinks as u8)
                 .decide(Verdict::EACCES);
@@ -63,7 +63,7 @@ pub fn path_unlink(context: LsmContext) -> i32 {
 pub fn path_rmdir(context: LsmContext) -> i32 {
     confined(|sandbox| {
         let dentry = Dentry(argument(&context, 1));
-        let found = walk::find(sandbox.table, dentry);
+        let found = walk::find(sandbox, dentry);
         // A directory of vetted files can be empty only after the worker has approved removing each file, so the right
         // to write directories is enough.
         let is_vetted = found.rights() & (Rights::VETTED | Rights::WRITE) == Rights::VETTED;
@@ -102,13 +102,14 @@ enum Way {
 /// that another CPU is in the middle of walking.
 #[inline(always)]
 fn relocate(sandbox: Sandbox, old: Dentry, new: Dentry, way: Way) -> Verdict {
-    let (from, to) = (walk::find(sandbox.table, old), walk::find(sandbox.table, new));
+    let (from, to) = (walk::find(sandbox, old), walk::find(sandbox, new));
     let directory = old.inode().is_directory();
     let (mut need_from, mut need_to) = (Rights::REMOVE, right_to_write(directory));
     let mut keeps_rights = if directory { from.same_subtree(to) } else { from.rights().contains(to.rights()) };
     // A directory that leads to a protected file lacks `WRITE` and cannot be renamed. Otherwise the run could replace
     // the protected file by replacing its directory.
     let mut is_pinned = directory && !from.rights().contains(Rights::WRITE);
+    let mut lost_switches = from.throws() & !to.throws();
     match way {
         Way::Link => need_from = Rights::NONE,
         Way::Rename if to.rights().is_write_once() && new.inode().mode() != 0 => need_to |= Rights::REMOVE,
@@ -118,6 +119,7 @@ fn relocate(sandbox: Sandbox, old: Dentry, new: Dentry, way: Way) -> Verdict {
             need_from |= right_to_write(directory);
             need_to |= Rights::REMOVE;
             is_pinned |= directory && !to.rights().contains(Rights::WRITE);
+            lost_switches = from.throws() ^ to.throws();
             keeps_rights &= if directory { from.same_subtree(to) } else { to.rights().contains(from.rights()) };
         }
     }
@@ -128,6 +130,8 @@ fn relocate(sandbox: Sandbox, old: Dentry, new: Dentry, way: Way) -> Verdict {
         (leave, old, lacks_from, from.cause(), Verdict::EACCES)
     } else if lacks_to != Rights::NONE {
         (arrive, new, lacks_to, to.cause(), Verdict::EACCES)
+    } else if lost_switches != 0 {
+        (leave, old, Rights::READ, Cause::LeavesSwitch as u8, Verdict::EXDEV)
     } else if !keeps_rights {
         (leave, old, to.rights().without(from.rights()), Cause::ChangesRights as u8, Verdict::EXDEV)
     } else if is_pinned {

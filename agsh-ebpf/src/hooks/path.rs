@@ -2,14 +2,15 @@
 
 use agsh_common::event::{Action, Cause};
 use agsh_common::rights::Rights;
+use agsh_common::table::Table;
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_ktime_get_boot_ns;
 
-use crate::hard_links;
-use crate::kernel::{Dentry, Task};
+use crate::found::Found;
+use crate::kernel::{Dentry, Inode, Task, opaque};
 use crate::report::Report;
 use crate::sandbox::{self, Sandbox, Verdict};
-use crate::walk::{self, Found};
+use crate::{hard_links, walk};
 
 /// Selects when an allowed operation is reported, in a run that was not started with `--record`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +65,7 @@ impl Change {
 
 #[inline(always)]
 pub fn set_attributes(sandbox: Sandbox, dentry: Dentry, change: impl FnOnce() -> Change) -> Verdict {
-    let found = walk::find(sandbox.table, dentry);
+    let found = walk::find(sandbox, dentry);
     let (change, directory) = (change(), dentry.inode().is_directory());
     if let Some(refusal) = refuse_in_place(sandbox, Action::SetAttributes, dentry, found, change.alters && !directory) {
         return refusal;
@@ -113,7 +114,7 @@ pub fn require(sandbox: Sandbox, action: Action, dentry: Dentry, need: Rights, l
 /// called after the walk, because the verifier would otherwise check the walk once for each result of `ask`.
 #[inline(always)]
 pub fn check_path(sandbox: Sandbox, dentry: Dentry, ask: impl FnOnce() -> (Action, Rights, Log)) -> Verdict {
-    check_found(sandbox, dentry, walk::find(sandbox.table, dentry), ask)
+    check_found(sandbox, dentry, walk::find(sandbox, dentry), ask)
 }
 
 #[inline(always)]
@@ -126,8 +127,10 @@ pub fn check_found(
     let (action, need, log) = ask();
     let missing = need.without(held(sandbox, found));
     let denied = missing != Rights::NONE;
-    let is_due = denied || is_news(sandbox, dentry, found, log);
-    if !is_due && (sandbox.table.records == 0 || found.cause() == Cause::Anonymous as u8) {
+    let throws = agsh_throws(found.0, (action as u64) << 8 | u64::from(need.0), dentry.inode().0) as u8;
+    let is_due = denied || is_news(sandbox, dentry, found, log) || throws != 0;
+    let records = sandbox.table.records & (Table::EVERY_READ | Table::OBSERVES) != 0;
+    if !is_due && (!records || found.cause() == Cause::Anonymous as u8) {
         return Verdict::ALLOW;
     }
     if Task::current().acts_for_a_mounter() {
@@ -137,7 +140,19 @@ pub fn check_found(
     if !is_due && !report.is_unseen() {
         return Verdict::ALLOW;
     }
-    report.decide(if denied { Verdict::EACCES } else { Verdict::ALLOW })
+    report.throwing(throws).decide(if denied { Verdict::EACCES } else { Verdict::ALLOW })
+}
+
+/// Returns the switches that an operation throws if it is allowed. `attempt` is its action, above the rights that it
+/// needs. This is a global BPF function, so the verifier does not follow each outcome through the rest of a hook.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn agsh_throws(found: u64, attempt: u64, inode: u64) -> u64 {
+    let throws = Found(found).throws();
+    let reads = Rights(attempt as u8).intersects(Rights::READ | Rights::MAP | Rights::EXEC);
+    // Tools list and watch whole trees, and learn only names from that.
+    let sees_content = throws != 0 && reads && attempt >> 8 != Action::Watch as u64 && !Inode(inode).is_directory();
+    opaque(if sees_content { throws.into() } else { 0 })
 }
 
 #[inline(always)]

@@ -1,6 +1,7 @@
 //! Hooks for operations on another process. A run may act on its own processes, except for its worker.
 
-use agsh_common::event::Action;
+use agsh_common::event::{Action, Cause};
+use agsh_common::marks::Marks;
 use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
@@ -8,6 +9,7 @@ use aya_ebpf::programs::LsmContext;
 use super::path::is_vetting;
 use crate::actor;
 use crate::kernel::{Task, argument, argument_is_null, peek};
+use crate::marks::{self, RLIMIT_LOCKS};
 use crate::report::Report;
 use crate::sandbox::{Sandbox, Verdict, confined};
 
@@ -19,6 +21,34 @@ fn reach(sandbox: Sandbox, action: Action, target: u64) -> Verdict {
         return Verdict::ALLOW;
     }
     Report::new(sandbox, action, pid).decide(Verdict::EPERM)
+}
+
+/// Denies control over a process that has rights which `tracer` lacks.
+#[inline(always)]
+fn control(sandbox: Sandbox, tracer: Task, target: Task) -> Verdict {
+    let (own, other) = (marks::of(tracer), marks::of(target));
+    let gains_nothing =
+        own.programs() & !other.programs() == 0 && (other.serial() == 0 || other.serial() == own.serial());
+    if gains_nothing || tracer.tgid() == sandbox.worker() {
+        return Verdict::ALLOW;
+    }
+    Report::new(sandbox, Action::Trace, target.tgid()).because(Cause::Unrestricted).decide(Verdict::EPERM)
+}
+
+/// Lets only the worker change the limit that holds the marks of `target`.
+#[inline(always)]
+fn mark(sandbox: Sandbox, target: Task, hard_limit: u64) -> Verdict {
+    if hard_limit == target.process().hard_limit(RLIMIT_LOCKS) {
+        return Verdict::ALLOW;
+    }
+    if Task::current().tgid() != sandbox.worker() {
+        return Report::new(sandbox, Action::ChangeMarks, target.tgid()).decide(Verdict::EPERM);
+    }
+    let serial = Marks::of_limit(hard_limit).serial();
+    if serial != marks::of(target).serial() {
+        marks::note_command(sandbox.run, serial, target);
+    }
+    Verdict::ALLOW
 }
 
 #[lsm(hook = "task_kill")]
@@ -37,7 +67,10 @@ pub fn task_kill(context: LsmContext) -> i32 {
 #[lsm(hook = "ptrace_access_check")]
 pub fn ptrace_access_check(context: LsmContext) -> i32 {
     confined(|sandbox| {
-        let verdict = reach(sandbox, Action::Trace, argument(&context, 0));
+        let mut verdict = reach(sandbox, Action::Trace, argument(&context, 0));
+        if verdict == Verdict::ALLOW {
+            verdict = control(sandbox, Task::current(), Task(argument(&context, 0)));
+        }
         if verdict == Verdict::ALLOW && is_vetting(sandbox) {
             // Read like this, the argument is a scalar, which a global function can take.
             actor::note_vetted_process(sandbox.run, peek(context.as_ptr() as u64), sandbox.worker());
@@ -48,12 +81,20 @@ pub fn ptrace_access_check(context: LsmContext) -> i32 {
 
 #[lsm(hook = "ptrace_traceme")]
 pub fn ptrace_traceme(context: LsmContext) -> i32 {
-    confined(|sandbox| reach(sandbox, Action::Trace, argument(&context, 0)))
+    confined(|sandbox| match reach(sandbox, Action::Trace, argument(&context, 0)) {
+        Verdict::ALLOW => control(sandbox, Task(argument(&context, 0)), Task::current()),
+        denial => denial,
+    })
 }
 
 #[lsm(hook = "task_setrlimit")]
 pub fn task_setrlimit(context: LsmContext) -> i32 {
-    confined(|sandbox| reach(sandbox, Action::Schedule, argument(&context, 0)))
+    confined(|sandbox| match reach(sandbox, Action::Schedule, argument(&context, 0)) {
+        Verdict::ALLOW if argument(&context, 1) as u32 == RLIMIT_LOCKS => {
+            mark(sandbox, Task(argument(&context, 0)), peek(argument(&context, 2) + 8))
+        }
+        verdict => verdict,
+    })
 }
 
 #[lsm(hook = "task_setnice")]

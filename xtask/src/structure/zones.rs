@@ -20,10 +20,13 @@ enum Zone {
 
 /// Every crate of `agsh-user/crates` that a binary links, without the prefix `agsh-`.
 const ZONES: [(Zone, &str); 5] = [
-    (Zone::Shared, "api base common compare credentials git ipc jobs landlock manifest policy settings sys"),
+    (
+        Zone::Shared,
+        "api base common compare credentials git host ipc jobs landlock manifest patterns policy settings sys",
+    ),
     (Zone::Root, "bpf enforcer sandbox"),
     (Zone::Run, "worker"),
-    (Zone::Broker, "audit broker egress redact server stores triggers verbs"),
+    (Zone::Broker, "audit broker egress redact server stores tools triggers verbs"),
     (Zone::Caller, "agents changes client launch mcp project"),
 ];
 /// The crate that each of [`BINARIES`] calls.

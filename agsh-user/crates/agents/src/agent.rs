@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use agsh_base::binary::Binary;
 use agsh_base::{atomic_file, text};
 use agsh_policy::http::placeholder;
-use agsh_policy::{HttpRule, HttpRuleSpec, Source, Target};
+use agsh_policy::{HttpRule, HttpRuleSpec, Purpose, Source, Target};
 use agsh_project::{PRIVATE_NETWORKS, Project, Rules, StateDirectory, programs};
 use anyhow::{Context as _, anyhow, ensure};
 use serde_json::{Map, Value};
@@ -87,6 +87,7 @@ impl Agent {
         let rule = |methods: &str, url: String, secret: Option<&String>| {
             HttpRule::try_from(HttpRuleSpec {
                 origin: format!("the agent {}", self.program),
+                purpose: Some(Purpose::Agent),
                 url,
                 methods: methods.split(',').map(Into::into).collect(),
                 secret: secret.cloned(),

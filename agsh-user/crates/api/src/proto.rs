@@ -72,6 +72,8 @@ kinds! {
     MessageSent => "message_sent",
     MessageRead => "message_read",
     InboxChanged => "inbox_changed",
+    SwitchThrown => "switch_thrown",
+    ServerChanged => "server_changed",
 
     LogPruned => "log_pruned",
     ExportRejected => "export_rejected",
@@ -123,5 +125,19 @@ impl CapabilityRequest {
             crate::constants::END_OF_RUN => "the run ends".into(),
             nanos => rfc3339(nanos, 0),
         }
+    }
+}
+
+impl SwitchThrown {
+    /// Says what threw the switch, to follow the word "since".
+    pub fn cause(&self) -> String {
+        let deed = match self.operation.as_str() {
+            "read" => "read",
+            "connect" => "connected to",
+            "http" => "sent",
+            "call" => "called",
+            _ => return "its switch was thrown".into(),
+        };
+        format!("run {} {deed} {}", self.by_run_id, self.target)
     }
 }

@@ -42,7 +42,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
     match kind {
         Kind::ServiceStarted(service) => format!("agsh {}", service.version),
         Kind::RunStarted(run) => {
-            let who = if run.engine { format!("the engine of {}", run.parent_run_id) } else { run.user.clone() };
+            let who = owner(run);
             format!("{who} in {} under {}: {}", quoted(&run.workspace), event.enforcement, command(&run.command))
         }
         Kind::RunEnded(end) => match end.exit_code {
@@ -85,6 +85,8 @@ pub fn details(event: &Event, kind: &Kind) -> String {
             let proto::Terms { identity, workspace, .. } = change.terms.clone().unwrap_or_default();
             format!("{} by {}: as {identity} in {}", change.action, change.by, quoted(&workspace))
         }
+        Kind::SwitchThrown(thrown) => format!("{}: {}", thrown.rule, thrown.cause()),
+        Kind::ServerChanged(change) => server_change(change),
         Kind::LimitHit(hit) => format!("{}: {}", hit.limit, hit.message),
         Kind::HooksUnreliable(fault) => fault.reason.clone(),
         Kind::EventsLost(lost) => format!("{} denied, {} allowed", lost.denied, lost.allowed),
@@ -132,6 +134,24 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::ExportRejected(proto::ExportRejected { exporter, first_seq, last_seq, events, error }) => {
             format!("{exporter}: {events} of the events {first_seq} to {last_seq} ({error})")
         }
+    }
+}
+
+fn owner(run: &proto::RunStarted) -> String {
+    match run.server.as_str() {
+        "" if run.engine => format!("the engine of {}", run.parent_run_id),
+        "" => run.user.clone(),
+        server => format!("the server {server} of {}", run.parent_run_id),
+    }
+}
+
+pub fn server_change(proto::ServerChanged { server, action, tools, by, error }: &proto::ServerChanged) -> String {
+    let tools = text::clip(&tools.join(", "));
+    match action.as_str() {
+        "failed" => format!("the server {server} failed: {error}"),
+        "withheld" => format!("new or changed tools of the server {server} are withheld ({tools}); see `agsh tools`"),
+        _ if by.is_empty() => format!("the tools of the server {server} were {action}: {tools}"),
+        _ => format!("tools of the server {server} were {action} by {by}: {tools}"),
     }
 }
 

@@ -27,3 +27,10 @@ pub struct Media {
     pub media_type: String,
     pub base64: String,
 }
+
+impl Media {
+    /// Whether clients can display or play this type. Any other can make a client's whole model request fail.
+    pub fn can_show(media_type: &str) -> bool {
+        ["image/png", "image/jpeg", "image/gif", "image/webp"].contains(&media_type) || media_type.starts_with("audio/")
+    }
+}

@@ -6,6 +6,7 @@ use agsh_api::proto::event::Kind;
 pub(crate) fn grants_rights(kind: &Kind) -> bool {
     match kind {
         Kind::RequestChanged(change) => change.request.as_ref().is_some_and(|request| request.status == "approved"),
+        Kind::ServerChanged(change) => change.action == "accepted",
         Kind::RunStarted(_)
         | Kind::RunResumed(_)
         | Kind::IdentityAdded(_)
@@ -33,6 +34,7 @@ pub(crate) fn may_use_reserve(kind: &Kind) -> bool {
         Kind::ServiceStarted(_)
         | Kind::ServiceStopped(_)
         | Kind::HeadSigned(_)
+        | Kind::SwitchThrown(_)
         | Kind::FloorTightened(_)
         | Kind::RunRefused(_)
         | Kind::UncleanStop(_)

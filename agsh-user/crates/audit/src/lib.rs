@@ -18,6 +18,7 @@ mod search;
 mod search_tests;
 mod signatures;
 pub mod sqlite;
+pub mod statement;
 mod terms;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@ pub mod atomic_file;
 pub mod binary;
 pub mod error;
 pub mod exit_code;
+pub mod fairness;
 pub mod hash;
 pub mod home;
 pub mod output;

@@ -43,6 +43,19 @@ pub fn print(out: &mut impl io::Write, line: &str) -> anyhow::Result<bool> {
     }
 }
 
+/// Asks a question on standard error, and returns whether the answer is yes.
+pub fn confirm(question: &str) -> anyhow::Result<bool> {
+    use std::io::{BufRead as _, Read as _, Write as _, stderr, stdin};
+    const MAX_ANSWER_BYTES: u64 = 64;
+    write!(stderr(), "{question} [y/N] ")?;
+    let mut answer = Vec::new();
+    stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer).context("cannot read the answer")?;
+    if !answer.ends_with(b"\n") {
+        writeln!(stderr())?;
+    }
+    Ok([&b"y"[..], b"yes"].iter().any(|word| answer.trim_ascii().eq_ignore_ascii_case(word)))
+}
+
 /// Formats `message` as one line of JSON that is also safe to show on a terminal.
 pub fn json(message: &impl serde::Serialize) -> serde_json::Result<String> {
     let raw = serde_json::to_string(message)?;

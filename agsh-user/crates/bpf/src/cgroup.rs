@@ -39,6 +39,10 @@ impl Cgroup {
         File::open(&self.path).context(format_args!("cannot open the cgroup {}", self.path.display()))
     }
 
+    pub(crate) fn kill(&self) -> Result<()> {
+        self.write("cgroup.kill", 1)
+    }
+
     pub fn children(&self) -> Vec<Self> {
         let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
         entries.filter(|entry| entry.path().is_dir()).filter_map(|entry| Self::open(entry.path()).ok()).collect()
@@ -142,7 +146,7 @@ impl Cgroup {
         loop {
             match fs::remove_dir(&self.path) {
                 Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
-                    self.write("cgroup.kill", 1)?;
+                    self.kill()?;
                     self.children().iter().try_for_each(Self::destroy)?;
                     std::thread::sleep(POLL_INTERVAL);
                 }

@@ -7,6 +7,7 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::hash::sha256;
 use agsh_base::sync::lock;
 use agsh_common::layout::Layout;
+use agsh_common::marks::CGROUP_ID_MASK;
 use agsh_common::run::{RunState, Share};
 use agsh_ipc::capacity::Capacity;
 use agsh_ipc::check::Check;
@@ -23,6 +24,7 @@ use crate::cgroup::Cgroup;
 use crate::load::Pins;
 use crate::network_maps::NetworkMaps;
 use crate::programs::Programs;
+use crate::switches::Switches;
 use crate::table_cache::TableCache;
 use crate::tables::{TableMap, Tables};
 
@@ -43,6 +45,7 @@ pub struct Kernel {
     table_cache: TableCache,
     states: Mutex<States>,
     pub network: Mutex<NetworkMaps>,
+    pub switches: Mutex<Switches>,
     /// Forwards the programs' aya-log messages to this process's log.
     flush_diagnostics: Mutex<Box<dyn FnMut() + Send>>,
 }
@@ -70,6 +73,7 @@ impl Kernel {
         let states = States::try_from(Map::HashMap(open("RUNS")?)).context("cannot open the map RUNS")?;
         let events = EventRing::open(&open("EVENTS")?)?;
         let network = NetworkMaps::open(open("GATEWAYS")?, open("ADMITTED")?, &object)?;
+        let switches = Switches::open(open("SWITCH_IDS")?, open("SWITCHES")?)?.into();
         let kernel = Self {
             attachment,
             has_namespace_hook,
@@ -81,6 +85,7 @@ impl Kernel {
             parent,
             states: Mutex::new(states),
             network: Mutex::new(network),
+            switches,
             flush_diagnostics: Mutex::new(Box::new(move || logger.flush())),
         };
         Ok((kernel, events))
@@ -108,7 +113,11 @@ impl Kernel {
             )));
         }
         let cgroup = Cgroup::ensure(self.parent.path.join(run.to_string()))?;
-        if let Err(error) = self.set_state(cgroup.id, &RunState { preparing: 1, ..RunState::new_zeroed() }) {
+        let recorded = match cgroup.id {
+            ..=CGROUP_ID_MASK => self.set_state(cgroup.id, &RunState { preparing: 1, ..RunState::new_zeroed() }),
+            _ => Err(Error::new("this host has made more cgroups than agsh can tell apart; reboot it")),
+        };
+        if let Err(error) = recorded {
             cgroup.destroy()?;
             return Err(error);
         }
@@ -169,6 +178,15 @@ impl Kernel {
     /// Kills a run's processes, and removes its cgroup and its map entries. The table is removed only once no process
     /// is left.
     pub fn remove(&self, cgroup: &Cgroup) -> Result<()> {
+        // A socket outlives its process, and goes on trying to send what a switch has held back. Without the table, the
+        // hooks would let that pass.
+        if lock(&self.switches).is_any_thrown(cgroup.id).is_some() {
+            cgroup.kill()?;
+            if lock(&self.switches).is_any_thrown(cgroup.id) == Some(true) {
+                agsh_sys::bpf::drop_all_packets(cgroup.directory()?.as_fd())
+                    .context("cannot cut off the run's sockets")?;
+            }
+        }
         cgroup.destroy()?;
         self.remove_entries(cgroup.id)
     }
@@ -176,6 +194,7 @@ impl Kernel {
     fn remove_entries(&self, cgroup_id: u64) -> Result<()> {
         self.tables.remove_entries(cgroup_id)?;
         lock(&self.network).remove_entries(cgroup_id);
+        lock(&self.switches).remove_entries(cgroup_id);
         let _ = lock(&self.states).remove(&cgroup_id);
         Ok(())
     }

@@ -19,6 +19,7 @@ mod programs;
 pub mod self_test;
 mod skip_detector;
 mod start;
+mod switches;
 mod table_cache;
 mod tables;
 

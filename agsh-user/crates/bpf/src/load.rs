@@ -9,7 +9,10 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::hash;
 use agsh_base::home::Home;
 use agsh_common::LAYOUT_VERSION;
+use agsh_common::event::Record;
+use agsh_common::layers::{MAX_SWITCHES_ON_A_HOST, SwitchIds, SwitchState};
 use agsh_common::layout::{ABSENT, Layout, Source};
+use agsh_common::marks::MAX_COMMANDS_ON_A_HOST;
 use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
 use agsh_common::outside::MAX_PROGRAMS;
 use agsh_common::run::{MAX_RUNS, MAX_TABLES, RunState, Share};
@@ -30,13 +33,19 @@ use crate::object::OBJECT;
 use crate::{hooks, instance, tables};
 
 /// The pinned maps, each with the size of its values and its number of entries.
-const MAPS: [(&str, usize, usize); 6] = [
+const MAPS: [(&str, usize, usize); 11] = [
     ("TABLES", 4, MAX_TABLES),
     ("RUNS", size_of::<RunState>(), MAX_RUNS),
     ("EVENTS", 0, Share::RING_BYTES),
     ("GATEWAYS", 8, MAX_RUNS),
     ("ADMITTED", size_of::<Admissions>(), MAX_ADMITTED_ON_A_HOST),
     ("PROGRAMS", 1, MAX_PROGRAMS + 1),
+    ("SWITCH_IDS", size_of::<SwitchIds>(), MAX_RUNS),
+    ("SWITCHES", size_of::<SwitchState>(), MAX_SWITCHES_ON_A_HOST),
+    ("COMMANDS", 16, MAX_COMMANDS_ON_A_HOST),
+    ("COMMAND_SOCKETS", 4, MAX_COMMANDS_ON_A_HOST),
+    // During an upgrade, the programs of both builds must see the same process here.
+    ("VETTED_FOR", size_of::<Record>(), MAX_RUNS),
 ];
 
 /// aya-log's ring buffer.

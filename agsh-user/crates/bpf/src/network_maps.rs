@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd as _, OwnedFd};
 
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_common::marks::CGROUP_ID_MASK;
 use agsh_common::names::{Admission, Admissions, Admitted, MAX_ADMITTED, MAX_ADMITTED_ON_A_HOST};
 use agsh_common::run::MAX_RUNS;
 use agsh_sys::bpf;
@@ -127,7 +128,12 @@ impl NetworkMaps {
         for &address in expiries.keys() {
             let key = key(cgroup_id, address);
             let held: Admissions = transmute!(self.admitted.get(&key, 0).context("cannot read an admitted address")?);
-            let kept = held.map(|admission| if admission.by_grant == 0 { admission } else { Admission::default() });
+            let kept =
+                held.map(
+                    |admission| {
+                        if admission.flags & Admission::BY_GRANT == 0 { admission } else { Admission::default() }
+                    },
+                );
             let value: [u8; size_of::<Admissions>()] = transmute!(kept);
             self.admitted.insert(key, value, 0).context("cannot withdraw an admitted address")?;
         }
@@ -136,13 +142,21 @@ impl NetworkMaps {
 
     /// Removes all of a run's addresses. Each comes back with the next lookup that the run is allowed.
     pub fn withdraw_all(&mut self, cgroup_id: u64) {
-        self.remove(cgroup_id, |_| true);
+        self.retain(cgroup_id, &[]);
+    }
+
+    /// Removes the addresses of a run and of its approved commands, except those under these `keys`.
+    pub fn retain(&mut self, cgroup_id: u64, keys: &[u64]) {
+        let is_dropped = |key: &&u64| *key & CGROUP_ID_MASK == cgroup_id && !keys.contains(key);
+        for key in self.expiries.keys().filter(is_dropped).copied().collect::<Vec<_>>() {
+            self.remove(key, |_| true);
+            self.expiries.remove(&key);
+        }
     }
 
     /// Removes all of a run's addresses, and frees its gateway's port.
     pub(crate) fn remove_entries(&mut self, cgroup_id: u64) {
-        self.remove(cgroup_id, |_| true);
-        self.expiries.remove(&cgroup_id);
+        self.withdraw_all(cgroup_id);
         let own: Vec<_> = self.gateways.iter().flatten().filter(|(_, owner)| *owner == cgroup_id).collect();
         for (port, _) in own {
             let _ = self.gateways.remove(&port);

@@ -14,6 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_common::marks::CGROUP_ID_MASK;
 use agsh_common::table::{Fallback, Table};
 use agsh_sys::mapping::fill_array;
 use aya::maps::{Array, HashOfMaps, IterableMap as _, Map, MapData};
@@ -22,8 +23,9 @@ use zerocopy::{FromBytes as _, IntoBytes as _};
 pub(crate) type TableMap = Array<MapData, [u8; size_of::<Table>()]>;
 type Outer = HashOfMaps<MapData, u64, TableMap>;
 
-/// Masks the cgroup id out of a key. A fallback table's key is its run's cgroup id with a number in the top byte.
-const CGROUP_ID_MASK: u64 = u64::MAX >> 8;
+/// A fallback table's key is that of the first table with a number in the top byte, which this masks off. The first
+/// table's key is the run's cgroup id, or an approved command's [`agsh_common::marks::command_key`].
+const FIRST_KEY_MASK: u64 = u64::MAX >> 8;
 /// How often to check whether a change has taken effect.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
@@ -82,21 +84,23 @@ impl Tables {
         self.change(key, Some(table))
     }
 
-    fn fallback_keys(&self, cgroup_id: u64) -> Result<Vec<u64>> {
-        Ok(self.open()?.keys().flatten().filter(|&key| key != cgroup_id && key & CGROUP_ID_MASK == cgroup_id).collect())
+    /// Returns the keys of all tables of a run.
+    fn keys_of(&self, cgroup_id: u64) -> Result<Vec<u64>> {
+        Ok(self.open()?.keys().flatten().filter(|&key| key & CGROUP_ID_MASK == cgroup_id).collect())
     }
 
-    /// Replaces a run's table atomically. Each entry of `later` is a time and the fallback table that applies from then
-    /// on.
-    pub fn replace(&self, cgroup_id: u64, table: &mut Table, later: &[(u64, Box<Table>)]) -> Result<()> {
+    /// Replaces the table of `first` atomically. Each entry of `later` is a time and the fallback table that applies
+    /// from then on.
+    pub fn replace(&self, first: u64, table: &mut Table, later: &[(u64, Box<Table>)]) -> Result<()> {
         let copy = |table: &Table| {
             create(|new| {
                 table.write_to(new.as_mut_bytes()).map_err(|error| Error::new(format!("cannot copy a table: {error}")))
             })
         };
-        let old_keys = self.fallback_keys(cgroup_id)?;
+        let mut old_keys = self.keys_of(first & CGROUP_ID_MASK)?;
+        old_keys.retain(|&key| key != first && key & FIRST_KEY_MASK == first);
         let mut free_keys = (1..=u64::from(u8::MAX))
-            .map(|number| number << CGROUP_ID_MASK.count_ones() | cgroup_id)
+            .map(|number| number << FIRST_KEY_MASK.count_ones() | first)
             .filter(|key| !old_keys.contains(key));
         for (index, (from_nanos, fallback)) in later.iter().enumerate() {
             let (Some(slot), Some(key)) = (table.fallbacks.get_mut(index), free_keys.next()) else {
@@ -107,13 +111,21 @@ impl Tables {
         }
         // This insert waits until no program is using the old table. After that none can look up an old fallback, so
         // those can be removed.
-        self.open()?.insert(cgroup_id, &copy(table)?, 0).context("cannot install the run's table")?;
+        self.open()?.insert(first, &copy(table)?, 0).context("cannot install the run's table")?;
         old_keys.into_iter().try_for_each(|key| self.change(key, None))
     }
 
     /// Removes all tables of a run that has no process left. The run may never have had one.
     pub(crate) fn remove_entries(&self, cgroup_id: u64) -> Result<()> {
-        self.fallback_keys(cgroup_id)?.into_iter().chain([cgroup_id]).try_for_each(|key| self.change(key, None))
+        self.retain(cgroup_id, &[])
+    }
+
+    /// Removes a run's tables, except those of the `first_keys` and their fallbacks.
+    pub fn retain(&self, cgroup_id: u64, first_keys: &[u64]) -> Result<()> {
+        let mut keys = self.keys_of(cgroup_id)?;
+        keys.retain(|key| !first_keys.contains(&(key & FIRST_KEY_MASK)));
+        keys.sort_unstable();
+        keys.into_iter().try_for_each(|key| self.change(key, None))
     }
 
     /// Returns the cgroup id of each table, fallbacks included.

@@ -45,7 +45,8 @@ pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
 fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
     // A process that is in one run and has started another is there to serve the child's verbs, so the child wins.
-    let run = broker.runs.find(|record| record.uid == peer.uid && record.caller == peer.process);
+    let run =
+        broker.runs.find(|record| record.uid == peer.uid && record.caller == peer.process && record.server.is_none());
     let run = run.or_else(|| broker.runs.find(|record| record.uid == peer.uid && record.contains_process(&peer)));
     // An engine's calls count as those of the parent run that it drives.
     let run =
@@ -64,7 +65,7 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
     };
     async_wire::send_async(&mut connection, &greeting).await?;
     let Ok((_permit, run, process)) = accepted else { return Ok(()) };
-    let mut caller = Caller::new(Arc::clone(&run), process);
+    let mut caller = Caller::new(Arc::clone(&run), Arc::clone(&broker.switches), process);
     let mut ended = run.ended.subscribe();
     loop {
         let (request, _permits) = tokio::select! {
@@ -74,16 +75,20 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
         };
         match request {
             Request::List => {
-                let specs: Vec<_> = run.context.verbs().map(|verb| &verb.spec).collect();
+                run.context.warm_up_servers().await;
+                let verbs = run.context.verbs();
+                let specs: Vec<_> = verbs.iter().map(|verb| &verb.spec).collect();
                 async_wire::send_async(&mut connection, &specs).await?;
             }
             Request::Watch { known } => {
                 let mut evaluators = run.context.evaluators();
+                let mut tools = run.context.services.servers.changes();
                 while known.as_ref() == Some(&run.context.verb_names()) {
                     tokio::select! {
-                        _ = evaluators.changed() => {}
-                        _ = connection.read_u8() => return Ok(()),
-                    }
+                                            _ = evaluators.changed() => {}
+                    _ = tools.changed() => {}
+                                            _ = connection.read_u8() => return Ok(()),
+                                        }
                 }
                 async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
             }
@@ -178,8 +183,13 @@ fn outcome(run: &Run, result: Result<(u64, Answer), Failure>, limit: ResultLimit
     match result {
         Ok((id, mut answer)) => {
             let media = answer.media.take();
-            let structured = Value::Object(results::enrich(&run.context, id, answer, limit));
-            Outcome { is_error: false, text: None, structured, media }
+            let is_text = answer.is_text;
+            let fields = results::enrich(&run.context, id, answer, limit);
+            // A text that was cut comes with further fields.
+            match fields.values().next().and_then(Value::as_str).filter(|_| is_text && fields.len() == 1) {
+                Some(text) => Outcome { is_error: false, text: Some(text.into()), structured: Value::Null, media },
+                None => Outcome { is_error: false, text: None, structured: fields.into(), media },
+            }
         }
         Err(failure) => failed(&failure),
     }

@@ -8,6 +8,7 @@ use agsh_base::home::Home;
 use agsh_egress::Egress;
 use agsh_ipc::batch::FromBroker;
 use agsh_redact::{DigestKey, Redactor};
+use agsh_tools::Pins;
 use tokio::sync::mpsc;
 
 use crate::chat::service::Chats;
@@ -21,6 +22,7 @@ use crate::policy_watch::PolicyWatch;
 use crate::requests::service::Requests;
 use crate::run_table::RunTable;
 use crate::signing_state::Signing;
+use crate::switches::Switches;
 use crate::triggers::service::Triggers;
 
 pub(crate) struct Broker {
@@ -45,6 +47,8 @@ pub(crate) struct Broker {
     pub requests: Arc<Requests>,
     pub triggers: Arc<Triggers>,
     pub chats: Chats,
+    pub switches: Arc<Switches>,
+    pub pins: Arc<Pins>,
     /// Held while a pause or a resume is logged and sent to the enforcer, so that both see the same order.
     pub pause_lock: tokio::sync::Mutex<()>,
     /// Why the BPF hooks are unreliable, if they are. While this is set, no run of the bpf tier can be resumed.
@@ -66,6 +70,8 @@ impl Broker {
             requests: Arc::new(Requests::new(&home, &log, &runs, &enforcer, &identities)),
             triggers: Arc::new(Triggers::new(&home, &log, &runs, &readers)),
             chats: Chats::new(&home, &log, &identities),
+            switches: Arc::new(Switches { log: log.clone(), runs: Arc::clone(&runs), enforcer: Arc::clone(&enforcer) }),
+            pins: Arc::new(Pins::new(&home.state)),
             exporters: Exporters::default(),
             connections: OpenConnections::default(),
             has_listeners: false,

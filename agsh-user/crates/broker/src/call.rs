@@ -8,8 +8,10 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CallEnded, CallStarted, Process};
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::verb_spec::Object;
+use agsh_base::error::Error;
 use agsh_base::text::clip;
 use agsh_egress::Requester;
+use agsh_ipc::run::Tier;
 use agsh_jobs::changes;
 use agsh_redact::CallRedactor;
 use agsh_verbs::{Answer, Call, ChangeLabel, Failure, Prepared, Progress, Refusal, StepRunner, registry};
@@ -19,6 +21,7 @@ use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use crate::call_quota;
 use crate::run::Run;
+use crate::switches::Switches;
 
 /// The timeout of a call for which neither its arguments nor the manifest set one.
 const DEFAULT_TIMEOUT: Duration = Duration::from_mins(2);
@@ -31,6 +34,7 @@ const CHECKPOINT_TIMEOUT: Duration = Duration::from_mins(2);
 #[derive(Clone)]
 pub(crate) struct Caller {
     run: Arc<Run>,
+    switches: Arc<Switches>,
     process: Process,
     pub result_limit: ResultLimit,
     /// As in the call's events.
@@ -40,8 +44,8 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(crate) fn new(run: Arc<Run>, process: Process) -> Self {
-        Self { run, process, result_limit: ResultLimit::default(), client: String::new(), parent: None }
+    pub(crate) fn new(run: Arc<Run>, switches: Arc<Switches>, process: Process) -> Self {
+        Self { run, switches, process, result_limit: ResultLimit::default(), client: String::new(), parent: None }
     }
 
     /// Makes a call, and returns its id and its untruncated result. If `cancelled` completes first, the work is
@@ -54,6 +58,13 @@ impl Caller {
         cancelled: impl Future<Output = ()>,
     ) -> Result<(u64, Answer), Failure> {
         let authorize = async {
+            let ready = async {
+                self.switches.catch_up(&self.run).await.map_err(withheld)?;
+                self.run.context.load_tools(verb).await
+            };
+            if let Err(failure) = ready.await {
+                return call_quota::charge_call(&self.run, verb, true).await.map(|()| Err(failure));
+            }
             let entry = self.run.context.authorize(verb)?;
             call_quota::charge_call(&self.run, verb, entry.allowed_at_limit).await?;
             Ok(entry.prepare(&self.run.context, arguments))
@@ -109,18 +120,19 @@ impl Caller {
             Ok(mut prepared) => {
                 let label = prepared.change.take();
                 let changes_files = label.is_some();
+                let requester =
+                    || Requester { process: Some(self.process.clone()), call_id: id, ..Requester::default() };
                 let work = async {
                     if let Some(label) = label {
                         self.begin_change(id, verb, label).await;
                     }
-                    let requester =
-                        Requester { process: Some(self.process.clone()), call_id: id, ..Requester::default() };
-                    requester.during(self.work(id, prepared, progress)).await
+                    requester().during(self.work(id, prepared, progress)).await
                 };
                 let result = tokio::select! {
                     result = work => result,
                     () = cancelled => Err(Failure::Error("the call was cancelled".into())),
                 };
+                let result = requester().during(self.apply_switches(verb)).await.map_err(withheld).and(result);
                 if changes_files {
                     self.end_change(id, result.as_ref().ok()).await;
                 }
@@ -145,6 +157,18 @@ impl Caller {
             .await
             .map_err(|error| Failure::Error(format!("the call was made, but its result is withheld: {error}")))?;
         Ok((id, result?))
+    }
+
+    /// Throws the switches that a call has set off. That precedes its result, even an error, which can quote data too.
+    /// A cancelled call counts, since it may have left data in a file.
+    async fn apply_switches(&self, verb: &str) -> Result<(), Error> {
+        let record = self.run.record();
+        let thrown = record.sealed.switches_that(|switch| switch.is_thrown_by_calling(verb));
+        self.switches.throw(&self.run, thrown, "call", verb.into()).await?;
+        if record.tier == Tier::Landlock {
+            self.switches.catch_up(&self.run).await?;
+        }
+        Ok(())
     }
 
     /// Has the recorder of changes take a checkpoint. The call goes on without one, as it must if nothing is recorded.
@@ -208,6 +232,11 @@ impl StepRunner for Caller {
             caller.call_with(authorize, name, &arguments, Progress::default(), cancelled).await
         })
     }
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is an argument of `map_err`")]
+fn withheld(error: Error) -> Failure {
+    Failure::Error(format!("the call has no result: {error}"))
 }
 
 /// Runs a step in a task of its own, so that the step's end is logged even if the parent call's future is dropped.

@@ -7,6 +7,7 @@ use agsh_api::proto::{KernelAllowed, Process};
 use agsh_api::rules::{BUILT_IN, BY_NAME, NOT_LOOKED_UP, OWN_SOCKET};
 use agsh_base::text;
 use agsh_common::event::{Action, Cause, Record};
+use agsh_common::marks::Marks;
 use agsh_common::net::NetRequest;
 use agsh_common::rights::Rights;
 use agsh_egress::Requester;
@@ -62,7 +63,7 @@ fn requester(run: &Run, record: &Record) -> Requester {
     let thread = (record.flags & Record::UNDER_THREAD != 0).then_some(record.command);
     let call_id = origins.find_process(record.origin, thread, time).map_or(0, |found| found.call_id);
     let command_pid = if call_id == 0 && thread.is_none() { record.command } else { 0 };
-    Requester { process, call_id, command_pid, origin: None }
+    Requester { process, call_id, command_pid, ..Requester::default() }
 }
 
 /// Returns `None` for a record that this version's BPF programs cannot have written. With `skip_rules`, the rule for a
@@ -84,7 +85,11 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let is_exchange = action == Action::RenameFrom && !denied && record.need.contains(Rights::WRITE);
     let action = if is_exchange && is_from_worker(run, record) { Action::RenameTo } else { action };
     let file = FileTarget::of(run, record, action, name);
-    let in_force = run.evaluator_at(record.time_nanos);
+    // No layer has decided what was allowed, and a switch may have been thrown since.
+    let marks = record.marks();
+    let (marks, causes) =
+        if denied { (marks, run.switches.causes(0)) } else { (Marks::new(0, marks.serial()), Vec::new()) };
+    let in_force = run.evaluator_for(record.time_nanos, marks, causes)?;
     let observed = in_force.observed().filter(|_| !denied && cause == Cause::Rules);
     // This is the fast path for the most common event, an allowed access to a file.
     if !denied
@@ -142,22 +147,30 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
         let refusal = Refusal::by_rule(action_name, decision);
         return Some(Explained::Denied { requester, refusal, quiet, recoverable: false });
     }
-    let operation = if cause == Cause::ChangesRights { "write" } else { operation };
+    let operation = if matches!(cause, Cause::ChangesRights | Cause::LeavesSwitch) { "write" } else { operation };
     let rule = if cause == Cause::Rules { NOT_LOOKED_UP } else { BUILT_IN };
     let refusal = Refusal::ungrantable(operation, action_name, target, rule, advice(action, cause));
-    let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned)
+    let recoverable = matches!(cause, Cause::ChangesRights | Cause::Pinned | Cause::LeavesSwitch)
         || matches!(action, Action::Ioctl | Action::CreateSocket | Action::SocketOption);
     let quiet = is_route_probe(action, record) || (action == Action::CreateSocket && is_device_monitor(record.detail));
     Some(Explained::Denied { requester, refusal, quiet, recoverable })
 }
 
-/// Whether the record is of a `connect` to port 0, at which nothing can listen. `getaddrinfo` makes one for each address
-/// that it finds, only to sort them.
+/// Returns the file or the address that a record is about.
+pub(crate) fn target(run: &Run, record: &Record, name: &[u8]) -> Option<String> {
+    let action = Action::try_read_from_bytes(&[record.action]).ok()?;
+    let file = FileTarget::of(run, record, action, name);
+    Some(target_and_decision(&run.base_evaluator, record, action, name, file.as_ref(), true).0)
+}
+
+/// Whether the record is of a `connect` to port 0, at which nothing can listen. `getaddrinfo` makes one for each
+/// address that it finds, only to sort them.
 fn is_route_probe(action: Action, record: &Record) -> bool {
     action == Action::Connect && record.flags & Record::ADDRESS != 0 && record.port == 0
 }
 
-/// Whether a socket is the one on which libudev waits for new devices. Browsers open it at each start, and work without.
+/// Whether a socket is the one on which libudev waits for new devices. Browsers open it at each start, and work
+/// without.
 fn is_device_monitor(socket: u32) -> bool {
     i64::from(socket >> 24) == i64::from(libc::AF_NETLINK)
         && i64::from(socket & 0xffff) == i64::from(libc::NETLINK_KOBJECT_UEVENT)
@@ -232,7 +245,9 @@ impl FileTarget {
 
 fn other_target(action: Action, detail: u32) -> String {
     match action {
-        Action::Signal | Action::Trace | Action::Schedule => format!("process {detail} of the host"),
+        Action::Signal | Action::Trace | Action::Schedule | Action::ChangeMarks | Action::Connect if detail != 0 => {
+            format!("process {detail} of the host")
+        }
         Action::CreateSocket => {
             format!("family {}, type {}, protocol {}", detail >> 24, detail >> 16 & 0xff, detail & 0xffff)
         }
@@ -246,7 +261,7 @@ fn other_target(action: Action, detail: u32) -> String {
 fn operation(action: Action, record: &Record) -> &'static str {
     match action {
         Action::Exec | Action::MapExecutable => "exec",
-        Action::Signal | Action::Trace | Action::Schedule => "process",
+        Action::Signal | Action::Trace | Action::Schedule | Action::ChangeMarks => "process",
         _ if record.need == Rights::UNIX => "unix",
         _ if record.need == Rights::READ => "read",
         _ if record.flags & Record::PATH != 0 => "write",
@@ -284,6 +299,7 @@ fn name_of(action: Action) -> &'static str {
         Action::Bpf => "bpf",
         Action::Receive => "receive",
         Action::SocketOption => "socket_option",
+        Action::ChangeMarks => "set_limit",
     }
 }
 
@@ -307,6 +323,15 @@ fn advice(action: Action, cause: Cause) -> &'static str {
         (Cause::Anonymous, _) => "a memory file can never be run as code. Write it to a path that exec.allow covers.",
         (Cause::Gateway, _) => {
             "that is the resolver and proxy of another run, or this run has no name to look up. Declare the host in net.connect."
+        }
+        (Cause::Unrestricted, _) => {
+            "that process has rights which this one lacks, and could use them for it. Start your own."
+        }
+        (Cause::LeavesSwitch, _) => {
+            "reading it throws a switch of [[after]], and would not under the new name. Copy it instead."
+        }
+        (_, Action::ChangeMarks) => {
+            "agsh keeps the limit on file locks for itself, and Linux ignores it. Leave it as it is."
         }
         (Cause::Rules, _) => "the manifest does not allow it. `agsh why` names the rule.",
         (_, Action::Signal | Action::Trace | Action::Schedule) => {

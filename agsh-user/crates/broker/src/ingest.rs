@@ -54,6 +54,7 @@ impl PendingBatch {
         let Self { started, ended, answers, hook_fault, .. } = std::mem::take(self);
         for run in started {
             broker.requests.track_grants(&run);
+            broker.requests.watch_commands(&run);
             broker.runs.announce_child(run.record());
         }
         for run in ended {
@@ -93,6 +94,10 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     }
     if let Some(signed) = batch.signed {
         signing::add_signature(broker, signed, &mut entry)?;
+    }
+    // These come first, since the denials that follow name them.
+    for thrown in batch.thrown {
+        broker.switches.add_thrown(thrown).await;
     }
     kernel_events::add(broker, batch.ring, &batch.events, &batch.ahead, &mut entry)?;
     for (id, counters) in &batch.counters {
@@ -154,6 +159,7 @@ fn add_run(
     if is_inherited {
         history = History::read(&broker.log, &id.to_string()).context("cannot read the log")?;
         broker.restore(&run, &history).context("cannot read the log")?;
+        crate::restore::switches(&run, &history);
     }
     // A child draws on its parent's budget, so it is refused calls too if that could not be restored.
     if let Some(damage) = broker.runs.parent_of(run.record()).and_then(|parent| parent.damage.get().cloned()) {
@@ -170,6 +176,8 @@ fn add_run(
         floor::tighten(&broker.log, &run, run.record().added_floor.clone(), entry)?;
     }
     broker.runs.insert(Arc::clone(&run));
+    // A switch that was thrown just now has reached only the runs in the table.
+    run.apply_grants();
     Ok(Some(run))
 }
 

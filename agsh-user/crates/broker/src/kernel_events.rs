@@ -53,7 +53,7 @@ pub(crate) fn add(
             entry.events.extend(outside_events(&record, name).map(|event| Event { time_unix_nano, ..event }));
             continue;
         }
-        let of_record = |run: &RunRecord| run.cgroup_id == Some(record.run);
+        let of_record = |run: &RunRecord| run.cgroup_id == Some(record.cgroup_id());
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.runs.find(of_record));
         // The enforcer's own probes belong to no run.
         let Some(run) = &run else { continue };

@@ -7,12 +7,12 @@ use std::sync::{Arc, Mutex};
 use agsh_api::proto::VerifyResponse;
 use agsh_audit::{Error, Log, PublicKey};
 use agsh_base::error::Context as _;
+use agsh_base::fairness::{Holder, Quota, QuotaPermit};
 use agsh_base::sync::lock;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::Stream;
 
 use crate::error::ControlError;
-use crate::fairness::{Holder, Quota, QuotaPermit};
 
 /// Streams are limited because one whose client has stopped reading holds three pages of events and its connection's
 /// send buffer.
@@ -71,7 +71,8 @@ impl LogReaders {
         .await
     }
 
-    /// Verifies the log's hash chain, its signatures by `key` and, if `expected` is given, that the event with that number has that hash.
+    /// Verifies the log's hash chain, its signatures by `key` and, if `expected` is given, that the event with that
+    /// number has that hash.
     pub(crate) async fn verify(
         &self,
         expected: Option<(u64, [u8; 32])>,

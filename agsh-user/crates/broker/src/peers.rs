@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use agsh_base::error::{Error, Result};
+use agsh_base::fairness::Holder;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_landlock::ports::Ports;
 use agsh_sys::peer::{self, Peer};
@@ -14,7 +15,6 @@ use agsh_sys::tcp_peer::TcpPeer;
 
 use crate::control::ControlApi;
 use crate::error::ControlError;
-use crate::fairness::Holder;
 use crate::principal::{NOT_FOR_RUNS, Principal, RemotePeer, name_of};
 
 impl ControlApi {

@@ -1,4 +1,5 @@
-//! Logs each change to `host.toml` and to the operator's roles, including one that was made while the services were down.
+//! Logs each change to `host.toml` and to the operator's roles, including one that was made while the services were
+//! down.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,9 +15,8 @@ use agsh_base::error::describe;
 use agsh_base::hash::sha256;
 use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_policy::Host;
+use agsh_host::{Host, files};
 use agsh_policy::error::in_one_line;
-use agsh_policy::host::files;
 
 use crate::log_entry::{LogEntry, user_event};
 use crate::marks;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{CallEnded, CapabilityRequest, Event, HttpResponse, LiveRun};
 use agsh_audit::{Error, Log};
+use agsh_base::sync::lock;
 use agsh_jobs::details::JobState;
 use agsh_jobs::job::Job;
 use agsh_verbs::registry;
@@ -13,6 +14,7 @@ use agsh_verbs::registry;
 use crate::broker::Broker;
 use crate::run::Run;
 use crate::summary::{CHECKPOINT_EVENTS, Summary};
+use crate::switch_state::with_number;
 use crate::{call, marks};
 
 const INTERRUPTED: &str = "agsh's services stopped during the call";
@@ -156,6 +158,22 @@ impl Run {
         };
         for job in done.result.unwrap_or_default() {
             worker.origins.add_job(job.origin, job.since, job.call_id);
+        }
+    }
+}
+
+/// Restores the switches that an earlier broker has logged. An event that cannot be read may be one of them.
+pub(crate) fn switches(run: &Run, history: &History) {
+    for event in &history.events {
+        if let Some(Kind::SwitchThrown(thrown)) = &event.kind
+            && let Some(state) = run.switches.0.get(thrown.index as usize)
+        {
+            *lock(&state.cause) = Some(with_number(&thrown.cause(), event.seq));
+        }
+    }
+    if history.damage.is_some() {
+        for state in run.switches.0.iter().filter(|state| state.owner == run.record().id) {
+            lock(&state.cause).get_or_insert_with(|| "its events are damaged".into());
         }
     }
 }

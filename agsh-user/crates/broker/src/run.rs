@@ -1,25 +1,30 @@
 //! The broker's state for one live run. All of it can be rebuilt from the enforcer's record and the log.
 
 use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use agsh_api::agent_socket::BUSY;
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{self, Event};
+use agsh_api::proto::{self, Event, Process};
 use agsh_base::error::Result;
 use agsh_base::text;
 use agsh_compare::history::portable;
-use agsh_egress::Budget;
+use agsh_egress::{Budget, Requester};
 use agsh_ipc::run::{RunId, RunRecord};
+use agsh_jobs::details::SocketHolder;
 use agsh_manifest::redacted;
 use agsh_policy::{Evaluator, Mounts, Recording};
 use agsh_redact::RunRedaction;
+use agsh_sys::clock;
+use agsh_sys::process::PidFd;
 use agsh_verbs::Context;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use crate::execs::Execs;
 use crate::requests::run_state::RunRequests;
+use crate::switch_state::RunSwitches;
 use crate::usage_source::UsageSource;
 
 pub(crate) struct Run {
@@ -35,6 +40,7 @@ pub(crate) struct Run {
     pub ended: watch::Sender<bool>,
     pub paused: watch::Sender<bool>,
     pub requests: RunRequests,
+    pub switches: RunSwitches,
     /// The evaluator for the manifest alone, without grants.
     pub base_evaluator: Arc<Evaluator>,
     /// The run's latest children, each with the id of the call that started it.
@@ -102,6 +108,7 @@ impl Run {
             workspace: text::from_os(&record.sealed.workspace),
             manifest: manifest.into(),
             engine: record.is_engine(),
+            server: record.server.clone().unwrap_or_default(),
             manifest_sha256: self.manifest_sha256.clone(),
             variables_sha256: self.variables_digest(),
             not_enforced: record.not_enforced.clone(),
@@ -117,14 +124,27 @@ impl Run {
     /// same. It is empty if no value is hidden.
     fn variables_digest(&self) -> String {
         let sealed = &self.record().sealed;
-        let engine = sealed.for_engine();
-        let variables = [sealed].into_iter().chain(&engine).flat_map(|sealed| &sealed.env_set);
+        let variables = sealed.rights_of_all_sandboxes().flat_map(|sealed| &sealed.env_set);
         let workspace = text::from_os(&sealed.workspace);
         let run_id = self.record().id.to_string();
         let hidden = variables.filter(|(name, value)| redacted::hides_variable(sealed, name, value));
         let lines: Vec<_> =
             hidden.map(|(name, value)| format!("{name}={}", portable(value, &workspace, &run_id))).collect();
         if lines.is_empty() { String::new() } else { self.redaction.key.digest(&lines.join("\0")) }
+    }
+
+    /// Turns the worker's description of a process, with the pidfds that came with it, into a requester.
+    pub(crate) fn requester_of(
+        &self,
+        SocketHolder { name, origin, thread }: SocketHolder,
+        fds: Vec<OwnedFd>,
+    ) -> Option<Requester> {
+        let origins = &self.context.services.worker.origins;
+        let mut pids = fds.into_iter().map(|fd| PidFd::from(fd).pid());
+        let process = Some(Process { pid: pids.next()??, name: text::clip(&name) });
+        let call_id = origins.find_process(origin, Some(thread), clock::since_boot()).map_or(0, |it| it.call_id);
+        let command_pid = if call_id == 0 { pids.next().flatten().unwrap_or(0) } else { 0 };
+        Some(Requester { process, call_id, command_pid, origin: Some(origin), ..Requester::default() })
     }
 
     pub(crate) fn describe(&self) -> proto::Run {
@@ -144,6 +164,7 @@ impl Run {
             state: if *self.paused.borrow() { "paused" } else { "running" }.into(),
             identity: record.agent.clone().map(|agent| agent.name).unwrap_or_default(),
             engine: record.is_engine(),
+            server: record.server.clone().unwrap_or_default(),
             ..proto::Run::default()
         }
     }

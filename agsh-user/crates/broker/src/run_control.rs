@@ -116,7 +116,9 @@ pub(crate) fn run_from_start_event(event: Event) -> Option<proto::Run> {
     let Event { run_id, uid, enforcement, scope, time_unix_nano, kind: Some(Kind::RunStarted(run)), .. } = event else {
         return None;
     };
-    let proto::RunStarted { user, command, workspace, manifest_sha256, parent_run_id, identity, engine, .. } = run;
+    let proto::RunStarted {
+        user, command, workspace, manifest_sha256, parent_run_id, identity, engine, server, ..
+    } = run;
     Some(proto::Run {
         run_id,
         uid,
@@ -130,6 +132,7 @@ pub(crate) fn run_from_start_event(event: Event) -> Option<proto::Run> {
         parent_run_id,
         identity,
         engine,
+        server,
         ..proto::Run::default()
     })
 }

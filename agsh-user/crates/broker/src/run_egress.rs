@@ -4,19 +4,19 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use agsh_api::async_wire;
+use agsh_api::proto::Denial;
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{Denial, Process};
 use agsh_audit::Log;
 use agsh_base::error::{Context as _, Error};
 use agsh_base::text;
+use agsh_common::marks::Marks;
 use agsh_egress::{Budget, EgressBackend, Fault, Loans, Requester, RunEgress};
 use agsh_ipc::batch::{AllowAddresses, FromBroker};
-use agsh_ipc::run::RunRecord;
-use agsh_jobs::details::SocketJob;
-use agsh_jobs::job::{Job, SocketHolder};
+use agsh_ipc::run::{RunRecord, Tier};
+use agsh_jobs::details::{SocketHolder, SocketJob};
+use agsh_jobs::job::Job;
 use agsh_policy::{Decision, Evaluator};
 use agsh_sys::clock;
-use agsh_sys::process::PidFd;
 use agsh_verbs::{ANY_ORIGIN, Observation, Refusal};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -25,12 +25,14 @@ use crate::enforcer_client::EnforcerClient;
 use crate::observing;
 use crate::requests::service::Requests;
 use crate::run::Run;
+use crate::switches::Switches;
 
 struct EgressOwner {
     run: Weak<Run>,
     log: Log,
     enforcer: Arc<EnforcerClient>,
     requests: Arc<Requests>,
+    switches: Arc<Switches>,
 }
 
 pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<RunEgress> {
@@ -39,6 +41,7 @@ pub(crate) fn open(broker: &Broker, record: &RunRecord, run: Weak<Run>) -> Arc<R
         log: broker.log.clone(),
         enforcer: Arc::clone(&broker.enforcer),
         requests: Arc::clone(&broker.requests),
+        switches: Arc::clone(&broker.switches),
     };
     let loans = match broker.runs.parent_of(record) {
         Some(parent) => Arc::clone(parent.context.services.run_egress.loans()),
@@ -69,8 +72,22 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
 
 #[tonic::async_trait]
 impl EgressBackend for EgressOwner {
-    fn evaluator(&self) -> Option<Arc<Evaluator>> {
-        Some(self.run.upgrade()?.context.evaluator())
+    fn evaluator(&self, marks: Marks, spared: u8) -> Option<Arc<Evaluator>> {
+        let run = self.run.upgrade()?;
+        run.evaluator_for(clock::since_boot_nanos(), marks, run.switches.causes(spared))
+    }
+
+    async fn catch_up(&self) -> Result<(), Error> {
+        // In the Landlock tier only verbs throw a switch, and each call catches up before it returns.
+        match self.run.upgrade().filter(|run| run.record().tier == Tier::Bpf) {
+            Some(run) => self.switches.catch_up(&run).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn throw(&self, switches: u8, operation: &str, target: String) -> Result<(), Error> {
+        let run = self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?;
+        self.switches.throw(&run, switches, operation, target).await
     }
 
     fn tokens(&self) -> Option<Arc<Budget>> {
@@ -126,21 +143,20 @@ impl EgressBackend for EgressOwner {
     }
 
     async fn find_requester(&self, socket: u64) -> Option<Requester> {
-        let worker = Arc::clone(&self.run.upgrade()?.context.services.worker);
-        let (done, fds) = worker.ask::<Option<SocketHolder>>(&Job::FindSocket(socket)).await.ok()?;
-        let SocketHolder { name, origin, thread } = done.result.ok()??;
-        let mut pids = fds.into_iter().map(|fd| PidFd::from(fd).pid());
-        let process = Some(Process { pid: pids.next()??, name: text::clip(&name) });
-        let call_id = worker.origins.find_process(origin, Some(thread), clock::since_boot()).map_or(0, |it| it.call_id);
-        let command_pid = if call_id == 0 { pids.next().flatten().unwrap_or(0) } else { 0 };
-        Some(Requester { process, call_id, command_pid, origin: Some(origin) })
+        let run = self.run.upgrade()?;
+        let (done, fds) =
+            run.context.services.worker.ask::<Option<SocketHolder>>(&Job::FindSocket(socket)).await.ok()?;
+        run.requester_of(done.result.ok()??, fds)
     }
 
     async fn connect(&self, addresses: Vec<SocketAddr>) -> Result<TcpStream, Fault> {
         const CONTEXT: &str = "cannot have the run's worker connect";
         let worker =
             Arc::clone(&self.run.upgrade().ok_or_else(|| Error::new("the run has ended"))?.context.services.worker);
-        let job = Job::Socket(SocketJob::Lend(addresses));
+        let job = match Requester::current().marks {
+            Marks(0) => Job::Socket(SocketJob::Lend(addresses)),
+            Marks(marks) => Job::LendMarked(addresses, marks),
+        };
         let (done, mut sockets) =
             worker.exchange::<()>(&job, Some(Requester::current()), |_| {}).await.context(CONTEXT)?;
         done.result.map_err(|failure| Fault::Failed(text::clip(&failure.message)))?;

@@ -17,8 +17,9 @@ use crate::manifest_info::ManifestInfo;
 use crate::requests::authority::RunAuthority;
 use crate::requests::run_state::RunRequests;
 use crate::run::Run;
-use crate::run_egress;
+use crate::switch_state::RunSwitches;
 use crate::usage_source::UsageSource;
+use crate::{run_egress, servers};
 
 /// The limit on one run's connections to the agent door. Each client keeps two open besides those of its calls.
 const MAX_CONNECTIONS: usize = 256;
@@ -34,6 +35,7 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
     let calls = Budget::new(limits.calls, parent.as_ref().map(|parent| Arc::clone(&parent.context.calls)));
     let terminal = parent.as_ref().map(|parent| Arc::clone(&parent.requests.terminal)).unwrap_or_default();
     let top_worker = Arc::clone(parent.as_ref().map_or(&worker, |parent| &parent.context.services.top_worker));
+    let switches = RunSwitches::new(&record, parent.as_ref().map(|parent| &parent.switches));
     let tokens = Budget::new(limits.tokens, parent.map(|parent| Arc::clone(&parent.tokens)));
     let services = |record: &RunRecord, run: &Weak<Run>| Services {
         event_sync: Arc::clone(&broker.enforcer) as _,
@@ -44,11 +46,13 @@ pub(crate) fn new_run(record: RunRecord, manifest: &ManifestInfo, broker: &Broke
         authority: Arc::new(RunAuthority(Arc::clone(&broker.requests))),
         children: Children::default(),
         mailbox: Arc::clone(&broker.messages) as _,
+        servers: servers::of(broker, record),
     };
     Ok(Arc::new_cyclic(|run| Run {
         usage: UsageSource::of(&record),
         base_evaluator: Arc::clone(&evaluator),
         requests: RunRequests { terminal, ..RunRequests::default() },
+        switches,
         started_children: watch::Sender::default(),
         tokens,
         spent_by_ended_children: Default::default(),

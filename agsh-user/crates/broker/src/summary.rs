@@ -14,8 +14,16 @@ use crate::marks;
 /// A run gets a new checkpoint after this many events, which bounds how many the next broker must read.
 pub(crate) const CHECKPOINT_EVENTS: u64 = 1000;
 /// The kinds of event that no part of a run's state depends on.
-const STATELESS_KINDS: [&str; 7] =
-    ["kernel_allowed", "kernel_denied", "name_lookup", "events_lost", "limit_hit", "message_sent", "message_read"];
+const STATELESS_KINDS: [&str; 8] = [
+    "kernel_allowed",
+    "kernel_denied",
+    "name_lookup",
+    "events_lost",
+    "limit_hit",
+    "message_sent",
+    "message_read",
+    "server_changed",
+];
 
 /// The names of a checkpoint's marks.
 const THROUGH: &str = "through";

@@ -43,15 +43,18 @@ impl Spent {
         let only = |kind: &str| Filter { from_seq: start.seq, kinds: vec![kind.into()], ..Filter::default() };
         let mut parents = Vec::new();
         log.visit_newest_first(&Filter { uid: Some(start.uid), ..only("run_started") }, end, |event| {
-            parents.extend(run_from_start_event(event).map(|run| (run.run_id, run.parent_run_id, run.engine)));
+            parents.extend(
+                run_from_start_event(event)
+                    .map(|run| (run.run_id, run.parent_run_id, run.engine || !run.server.is_empty())),
+            );
             true
         })?;
         let mut family = BTreeSet::from([start.run_id.clone()]);
         let mut spent = Self::default();
-        for (run, parent, is_engine) in parents.into_iter().rev() {
+        for (run, parent, is_part) in parents.into_iter().rev() {
             if family.contains(&parent) {
                 family.insert(run);
-                spent.children += u64::from(!is_engine);
+                spent.children += u64::from(!is_part);
             }
         }
         for run in family {

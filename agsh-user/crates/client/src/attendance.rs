@@ -86,6 +86,7 @@ impl Attendant {
                 manifest: request.manifest.clone(),
                 reason: request.reason.clone(),
                 is_held: request.held,
+                is_for_a_command: !request.command.is_empty(),
                 is_of_descendant: request.run_id != self.run,
                 problem: problems.get(&request.id).map(|(_, problem)| problem.clone()),
             };

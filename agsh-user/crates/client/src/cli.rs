@@ -8,7 +8,7 @@ use clap::{CommandFactory as _, Parser, Subcommand};
 
 use crate::commands::{
     agent, attest, audit, board, changes, chat, compare, daemon, denials, identity, inbox, internal, kill, manual, mcp,
-    pause, ps, requests, secret, trigger, undo,
+    pause, ps, requests, secret, tools, trigger, undo,
 };
 use crate::grpc_broker::GrpcBroker;
 
@@ -56,8 +56,8 @@ enum Command {
     Denials(denials::Args),
     /// List what a run made, changed, moved and removed, with the call behind each, and the hosts that it reached.
     Changes(changes::Args),
-    /// Restore a workspace to how it was before a run, or before one of its calls. Exits with 0 if all is restored, 1 if
-    /// not, and 2 on an error.
+    /// Restore a workspace to how it was before a run, or before one of its calls. Exits with 0 if all is restored, 1
+    /// if not, and 2 on an error.
     Undo(undo::Args),
     /// Print a link that logs you in to the board, on which you watch and control runs in a browser.
     Board(board::Args),
@@ -77,6 +77,8 @@ enum Command {
     Requests(requests::Command),
     /// Store credentials that the broker adds to requests, so that no run sees them.
     Secret(secret::Args),
+    /// List the tools of outside MCP servers that you trust, and accept those that have changed.
+    Tools(tools::Args),
     /// Read and verify the audit log.
     Audit(audit::Args),
     /// Print a signed in-toto statement of what a run was allowed and what it did.
@@ -141,6 +143,7 @@ pub fn main() -> ExitCode {
         Command::Kill(args) => kill::run(args),
         Command::Requests(command) => requests::run(command),
         Command::Secret(args) => secret::run(args),
+        Command::Tools(args) => tools::run(args),
         Command::Audit(args) => audit::run(args),
         Command::Attest(args) => attest::run(args),
         Command::Compare(command) => compare::run(command),

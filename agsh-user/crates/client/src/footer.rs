@@ -6,7 +6,7 @@ use std::time::Duration;
 use agsh_api::proto::audit_client::AuditClient;
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Denial, TailRequest};
-use agsh_api::render::scrubbing_notice;
+use agsh_api::render::{self, scrubbing_notice};
 use agsh_api::rules::BUILT_IN;
 use agsh_base::home::{Home, RUN_VARIABLE};
 use agsh_base::output::print_error;
@@ -40,13 +40,15 @@ struct Footer {
 }
 
 /// Prints the footer to standard error.
-pub(crate) fn show(home: &Home, Ended { runs, limits, is_observing, ending, exit_code, passed_over }: &Ended) {
+pub(crate) fn show(home: &Home, Ended { runs, servers, limits, is_observing, ending, exit_code, passed_over }: &Ended) {
     // The log is read through the human door, which refuses callers inside a run.
     if std::env::var_os(RUN_VARIABLE).is_some() {
         return;
     }
     let mut was_killed = false;
-    for (index, &run) in runs.iter().enumerate() {
+    let tables = runs.iter().copied().zip(["the manifest".into(), "the manifest's [engine]".into()]);
+    let of_servers = servers.iter().map(|(run, name)| (*run, format!("the manifest's [servers.{name}]")));
+    for (index, (run, table)) in tables.chain(of_servers).enumerate() {
         let mut footer = Footer::load(home, run, !passed_over.is_empty(), *is_observing);
         // An engine shares its run's time limit and is killed with it, so report each of those only once.
         if ending.is_some_and(|ending| ending.reason == Reason::WallTime) {
@@ -58,7 +60,7 @@ pub(crate) fn show(home: &Home, Ended { runs, limits, is_observing, ending, exit
         for message in footer.limits.iter().chain(footer.scrubbed.iter().take(MAX_SHOWN)) {
             print_error(message);
         }
-        if footer.killed && !was_killed {
+        if footer.killed && !was_killed && index < runs.len() {
             was_killed = true;
             print_error(&format!("run {run} was ended by `agsh kill`"));
         }
@@ -76,8 +78,7 @@ pub(crate) fn show(home: &Home, Ended { runs, limits, is_observing, ending, exit
             harmless = footer.denials.extract_if(.., |denial| !left_a_file_unwritten(denial)).collect();
             harmless.retain(|denial| !is_worked_around(denial));
         }
-        let table = if index == 0 { "the manifest" } else { "the manifest's [engine]" };
-        for line in denial_lines(run, &footer.denials, table) {
+        for line in denial_lines(run, &footer.denials, &table) {
             print_error(&line);
         }
         if let Some(last) = harmless.last() {
@@ -93,8 +94,8 @@ fn is_worked_around(denial: &Denial) -> bool {
     denial.rule == BUILT_IN && ["rename", "link", "set_attributes"].contains(&denial.action.as_str())
 }
 
-/// Whether a denial is worth showing in full although the command succeeded. Programs often continue after a denied write and
-/// leave their work incomplete.
+/// Whether a denial is worth showing in full although the command succeeded. Programs often continue after a denied
+/// write and leave their work incomplete.
 fn left_a_file_unwritten(denial: &Denial) -> bool {
     denial.operation == "write" && denial.rule != NO_RULE && !is_worked_around(denial)
 }
@@ -114,8 +115,12 @@ impl Footer {
     async fn read(&mut self, home: &Home, run: RunId, wants_programs: bool, is_observing: bool) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
         // Query each group of kinds separately, so that a flood of denials cannot crowd out how the run ended.
-        let groups =
-            [&["limit_hit", "run_ended"][..], &["kernel_denied"], &["name_lookup", "http_request"], &["http_response"]];
+        let groups = [
+            &["limit_hit", "run_ended", "server_changed"][..],
+            &["kernel_denied"],
+            &["name_lookup", "http_request"],
+            &["http_response"],
+        ];
         let groups =
             groups.into_iter().chain(wants_programs.then_some(&["kernel_allowed"][..])).map(|kinds| (kinds, false));
         for (kinds, denied) in groups.chain(is_observing.then_some((&["kernel_allowed"][..], true))) {
@@ -148,6 +153,9 @@ impl Footer {
             }
             Kind::LimitHit(hit) => {
                 self.limits.insert(hit.message);
+            }
+            Kind::ServerChanged(change) if change.action != "pinned" => {
+                self.limits.insert(render::server_change(&change));
             }
             Kind::HttpResponse(reply) if reply.scrubbed > 0 => {
                 self.scrubbed.insert(scrubbing_notice(&reply));

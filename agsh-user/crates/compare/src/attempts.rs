@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use agsh_api::proto::event::Kind;
-use agsh_api::proto::{CallEnded, Denial, HttpRequest, KernelAllowed, NameLookup};
+use agsh_api::proto::{CallEnded, Denial, HttpRequest, KernelAllowed, KernelDenied, NameLookup, Process};
 use agsh_api::rules::{BUILT_IN, BY_NAME, OWN_SOCKET};
 use agsh_base::text;
 use agsh_common::rights::Rights;
@@ -35,6 +35,8 @@ pub struct Attempt {
     pub seq: u64,
     pub query: AccessQuery,
     pub verdict: Verdict,
+    /// The process that made it, or zero for a verb.
+    pub pid: u32,
 }
 
 struct EventReader<'a> {
@@ -48,6 +50,7 @@ struct EventReader<'a> {
     attempts: Vec<Attempt>,
     trace: Trace,
     seq: u64,
+    pid: u32,
 }
 
 /// Returns the run's attempts in order, and a summary of them for learning. Paths inside the run's workspace are
@@ -61,12 +64,14 @@ pub fn read(history: &RunHistory, workspace: &Path) -> (Vec<Attempt>, Trace) {
         attempts: Vec::new(),
         trace: Trace::default(),
         seq: 0,
+        pid: 0,
     };
     if let Some(program) = history.started.command.first() {
         reader.infer_program(program);
     }
     for (seq, kind) in history.kinds() {
         reader.seq = seq;
+        reader.pid = process_of(kind).map_or(0, |process| process.pid);
         reader.read_event(kind);
     }
     (reader.attempts, reader.trace)
@@ -76,11 +81,16 @@ impl<'a> EventReader<'a> {
     fn read_event(&mut self, kind: &'a Kind) {
         match kind {
             Kind::KernelAllowed(allowed) => self.read_allowed(allowed),
+            Kind::KernelDenied(KernelDenied { denial: Some(denial), exec: Some(exec), .. })
+                if denial.rule.contains(": programs.") && denial.rule.contains(" for ") =>
+            {
+                self.record(AccessQuery::Command(denial.target.clone(), exec.command.clone()), Verdict::Denied);
+            }
             Kind::KernelDenied(denied) => self.read_denial(denied.denial.as_ref(), denied.quiet),
             Kind::CallEnded(call) => self.read_call(call),
-            // The broker itself contacts the model's server, so these requests use none of the run's rights.
-            Kind::NameLookup(NameLookup { via, .. }) | Kind::HttpRequest(HttpRequest { via, .. }) if via == "model" => {
-            }
+            // The broker itself contacts a model or a remote server, so these requests use none of the run's rights.
+            Kind::NameLookup(NameLookup { via, .. }) | Kind::HttpRequest(HttpRequest { via, .. })
+                if via == "model" || via == "server" => {}
             // A lookup that an HTTP rule allowed is part of its request, so only lookups under `net.connect` count.
             Kind::NameLookup(lookup) if lookup.denial.is_none() && lookup.rule.contains("net.connect") => {
                 self.names.extend(lookup.addresses.iter().map(|address| (address.clone(), lookup.name.as_str())));
@@ -108,7 +118,7 @@ impl<'a> EventReader<'a> {
             }
             Verdict::Inferred | Verdict::Denied => {}
         }
-        self.attempts.push(Attempt { seq: self.seq, query, verdict });
+        self.attempts.push(Attempt { seq: self.seq, query, verdict, pid: self.pid });
     }
 
     fn path(&self, target: &str) -> PathBuf {
@@ -146,10 +156,14 @@ impl<'a> EventReader<'a> {
 
     fn read_allowed(
         &mut self,
-        KernelAllowed { process, operation, action, target, rule, would_deny, .. }: &KernelAllowed,
+        KernelAllowed { process, operation, action, target, rule, would_deny, exec, .. }: &KernelAllowed,
     ) {
         if rule == OWN_SOCKET {
             return;
+        }
+        if let Some(exec) = exec {
+            let query = AccessQuery::Command(target.clone(), exec.command.clone());
+            self.attempts.push(Attempt { seq: self.seq, query, verdict: Verdict::Allowed, pid: self.pid });
         }
         let Some(query) = self.to_query(operation, action, target, Rights::WRITE_DIR) else { return };
         match &query {
@@ -207,10 +221,9 @@ impl<'a> EventReader<'a> {
     }
 
     fn read_call(&mut self, call: &CallEnded) {
-        let is_refused = call
-            .denial
-            .as_ref()
-            .is_some_and(|it| it.operation == "call" && it.target == call.verb && it.rule == NO_RULE);
+        let is_refused = call.denial.as_ref().is_some_and(|it| {
+            it.operation == "call" && it.target == call.verb && (it.rule == NO_RULE || it.rule.contains(": after."))
+        });
         self.record(AccessQuery::Verb(call.verb.clone()), if is_refused { Verdict::Denied } else { Verdict::Allowed });
         if !self.history.has_kernel_events() {
             self.read_denial(call.denial.as_ref().filter(|denial| denial.operation != "http"), false);
@@ -270,6 +283,16 @@ impl<'a> EventReader<'a> {
         if let Some(program) = found.find(|program| self.path(program).is_file()) {
             self.infer(&program, Rights::EXEC, true);
         }
+    }
+}
+
+fn process_of(kind: &Kind) -> Option<&Process> {
+    match kind {
+        Kind::KernelAllowed(KernelAllowed { process, .. })
+        | Kind::KernelDenied(KernelDenied { process, .. })
+        | Kind::HttpRequest(HttpRequest { process, .. })
+        | Kind::NameLookup(NameLookup { process, .. }) => process.as_ref(),
+        _ => None,
     }
 }
 

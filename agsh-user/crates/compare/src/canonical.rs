@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::text;
 use agsh_common::net::flag::{CONNECT, LISTEN};
+use agsh_manifest::servers;
 use agsh_policy::error::Error;
 use agsh_policy::{
-    Author, Block, CANONICAL_FORMAT, HttpRule, HttpRuleSpec, Kind, Limits, List, PathRule, Pattern, Rule,
-    SealedManifest, Survey, address, glob, groups,
+    Author, Block, CANONICAL_FORMAT, HttpRule, HttpRuleSpec, Kind, Limits, List, PathRule, PathVariables, Pattern,
+    Purpose, Rule, SealedManifest, Source, address, glob, groups, resolve_layers,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 /// The origin of every rebuilt rule, since the canonical form does not record files and line numbers.
 const ORIGIN: &str = "as sealed";
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Form {
     format: u32,
     workspace: PathBuf,
@@ -29,21 +31,34 @@ struct Form {
     http: Vec<String>,
     rules: Vec<Group>,
     guards: Option<String>,
+    /// These three are written as in a manifest, except that a local server has the form of its `sandbox` for its
+    /// rights.
+    #[serde(default)]
+    programs: Vec<Value>,
+    #[serde(default)]
+    after: Vec<Value>,
+    #[serde(default)]
+    servers: Map<String, Value>,
+    /// Those of `http` that have each purpose.
+    #[serde(default)]
+    registries: Vec<String>,
+    #[serde(default)]
+    agent: Vec<String>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Env {
     pass: Vec<String>,
     set: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Messages {
     send: Vec<String>,
     receive: Vec<String>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Group {
     list: String,
     floor: bool,
@@ -63,7 +78,7 @@ pub fn parse(canonical: &str, workspace: Option<&Path>) -> Result<SealedManifest
     }
     let old = from_form(form.clone()).map_err(unreadable)?;
     let Some(workspace) = workspace.filter(|&workspace| workspace != old.workspace) else { return Ok(old) };
-    form.move_to(workspace);
+    form.move_to(workspace).map_err(unreadable)?;
     let mut moved = from_form(form).map_err(unreadable)?;
     // If a grant still covers the old workspace, the old workspace's denies must stay in force too.
     let reaches = |rule: PathRule| {
@@ -79,43 +94,93 @@ pub fn parse(canonical: &str, workspace: Option<&Path>) -> Result<SealedManifest
     Ok(moved)
 }
 
-fn from_form(form: Form) -> Result<SealedManifest, String> {
+fn from_form(mut form: Form) -> Result<SealedManifest, String> {
     let mut lists = form.rules.iter().map(list).collect::<Result<Vec<_>, _>>()?;
     // The log records only the version of the guards, so the guards of this agsh are used.
     if form.guards.is_some() {
         lists.extend(groups::lists(&form.workspace, &form.home).map_err(|error| error.to_string())?);
     }
-    Ok(SealedManifest {
+    let mut server_rights = BTreeMap::new();
+    for (name, server) in &mut form.servers {
+        if let Some(sandbox) = server.as_object_mut().and_then(|server| server.remove("sandbox")) {
+            server_rights.insert(name.clone(), from_form(Form::of(sandbox)?)?);
+        }
+    }
+    let purpose = |rule: &String| {
+        [(&form.registries, Purpose::Registry), (&form.agent, Purpose::Agent)]
+            .into_iter()
+            .find_map(|(rules, purpose)| rules.contains(rule).then_some(purpose))
+    };
+    let mut sealed = SealedManifest {
         lists: lists.into(),
-        http: form.http.iter().map(|rule| http_rule(rule)).collect::<Result<_, _>>()?,
-        workspace: form.workspace,
-        home: form.home,
-        verbs: form.verbs,
-        env_pass: form.env.pass,
-        env_set: form.env.set,
-        messages_send: form.messages.send,
-        messages_receive: form.messages.receive,
-        limits: form.limits,
-        private: form.private,
-        kept: form.kept,
-        model: None,
-        engine: None,
-        ceiling: None,
-        recording: None,
-        observing: None,
-        repositories: Vec::new(),
-        survey: Survey::default(),
-    })
+        http: form.http.iter().map(|rule| http_rule(rule, purpose(rule))).collect::<Result<_, _>>()?,
+        server_rights,
+        verbs: form.verbs.clone(),
+        env_pass: form.env.pass.clone(),
+        env_set: form.env.set.clone(),
+        messages_send: form.messages.send.clone(),
+        messages_receive: form.messages.receive.clone(),
+        limits: form.limits.clone(),
+        private: form.private.clone(),
+        kept: form.kept.clone(),
+        ..tables(&form).map_err(|error| error.to_string())?
+    };
+    for (name, server) in &mut sealed.servers {
+        server.uses_secret |= sealed.server_rights.get(name).is_some_and(SealedManifest::acts_with_a_secret);
+    }
+    Ok(sealed)
+}
+
+/// Returns a manifest with only the places of `form`, its rules for programs, its switches and its servers.
+fn tables(form: &Form) -> Result<SealedManifest, Error> {
+    let text = toml::to_string(
+        &json!({ "version": 1, "programs": form.programs, "after": form.after, "servers": form.servers }),
+    );
+    let source = Source::new(ORIGIN.into(), &text.map_err(|error| Error::Invalid(error.to_string()))?);
+    let files = [(source.clone(), source.manifest()?)];
+    let (workspace, home) = (form.workspace.clone(), form.home.clone());
+    let (programs, switches) =
+        resolve_layers(&files, &PathVariables { workspace: &workspace, home: &home, git_dir: None })?;
+    let servers = servers::merge(&files, &workspace, &home)?;
+    Ok(SealedManifest { workspace, home, programs, switches, servers, ..SealedManifest::default() })
+}
+
+/// Applies `change` to each string in `value`.
+pub(crate) fn change_strings(value: &mut Value, change: &impl Fn(&str) -> String) {
+    match value {
+        Value::String(text) => *text = change(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| change_strings(item, change)),
+        Value::Object(fields) => fields.values_mut().for_each(|item| change_strings(item, change)),
+        _ => {}
+    }
 }
 
 impl Form {
-    fn move_to(&mut self, workspace: &Path) {
+    fn of(value: Value) -> Result<Self, String> {
+        serde_json::from_value(value).map_err(|error| error.to_string())
+    }
+
+    fn move_to(&mut self, workspace: &Path) -> Result<(), String> {
         let [from, to] = [&*self.workspace, workspace].map(text::from_os);
         let escaped = [&from, &to].map(|path| glob::escape(path.as_bytes()));
         // The floor names fixed paths on the host, which do not move with the workspace.
         for group in self.rules.iter_mut().filter(|group| !group.floor) {
             for rule in group.rules.iter_mut().chain(&mut group.except) {
                 *rule = text::replace_path(rule, &escaped[0], &escaped[1]);
+            }
+        }
+        for table in self.programs.iter_mut().chain(&mut self.after) {
+            change_strings(table, &|text| text::replace_path(text, &escaped[0], &escaped[1]));
+        }
+        for server in self.servers.values_mut() {
+            let sandbox = server.as_object_mut().and_then(|server| server.remove("sandbox"));
+            change_strings(server, &|text| {
+                text::replace_path(&text::replace_path(text, &escaped[0], &escaped[1]), &from, &to)
+            });
+            if let Some(sandbox) = sandbox {
+                let mut rights = Self::of(sandbox)?;
+                rights.move_to(workspace)?;
+                server["sandbox"] = json!(rights);
             }
         }
         for value in self.env.set.values_mut() {
@@ -129,6 +194,7 @@ impl Form {
         self.kept.sort();
         self.kept.dedup_by(|later, earlier| later.starts_with(earlier));
         self.workspace = workspace.into();
+        Ok(())
     }
 }
 
@@ -160,7 +226,7 @@ fn rule(entry: &str) -> Result<Rule, String> {
 }
 
 /// Parses the output of [`HttpRule::describe`].
-fn http_rule(entry: &str) -> Result<HttpRule, String> {
+fn http_rule(entry: &str, purpose: Option<Purpose>) -> Result<HttpRule, String> {
     let items = |list: &str| list.split(',').filter(|item| !item.is_empty()).map(String::from).collect();
     let (methods, mut rest) = entry.split_once(' ').unwrap_or_default();
     let mut take = |lead: &str| {
@@ -176,6 +242,7 @@ fn http_rule(entry: &str) -> Result<HttpRule, String> {
         url: rest.into(),
         methods: items(methods),
         is_model: false,
+        purpose,
         secret,
         addresses,
         reason: None,
@@ -188,7 +255,6 @@ mod tests {
     use agsh_base::home::Home;
     use agsh_manifest::Request;
     use agsh_manifest::seal::seal;
-    use agsh_policy::Source;
 
     use super::*;
 
@@ -205,6 +271,24 @@ mod tests {
         unix = ["@bus*"]
         deny = ["bad.example.com:*", "tcp://10.1.0.0/16:*"]
         http = [{ url = "https://h.test/a/**?k=v", methods = ["GET", "PUT"], secret = "s", addresses = ["10.0.0.0/8"] }]
+        [[programs]]
+        match = ["npm install **"]
+        not_in = ["tools"]
+        drop = ["net", "write", "!./node_modules", "!localhost:80", "!*.example.org:443", { fs.deny = ["a", "!a/b"] }]
+        [[after]]
+        read = ["customers", "!customers/README"]
+        connect = ["db.example.org:5432", "10.0.0.0/8:1"]
+        http = ["https://h.test/mail/**"]
+        drop = ["secrets", { verbs = ["far__*"], net.deny = ["10.1.0.0/16:*"] }]
+        [servers.far]
+        url = "https://h.test/mcp"
+        secret = "s"
+        arguments = { repo = "a/b", "get.count" = { max = 9 } }
+        [servers.near]
+        command = ["python3", "${workspace}/server.py"]
+        tools = ["get"]
+        fs.read = ["docs"]
+        timeout = "5s"
     "#;
 
     #[test]

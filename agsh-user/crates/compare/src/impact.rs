@@ -7,9 +7,10 @@ use agsh_api::proto::event::Kind;
 use agsh_api::rules;
 use agsh_base::home::Home;
 use agsh_common::outside::Outside;
+use agsh_host::Host;
 use agsh_manifest::{AccessQuery, query};
 use agsh_policy::error::Error;
-use agsh_policy::{Author, Evaluator, Host, Mode, PathVariables, SealedManifest};
+use agsh_policy::{Author, Evaluator, Mode, PathVariables, SealedManifest};
 use serde::Serialize;
 
 use crate::attempts::{self, Verdict};

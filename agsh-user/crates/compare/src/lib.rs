@@ -8,6 +8,7 @@ pub mod diff;
 mod effects;
 pub mod history;
 pub mod impact;
+mod layers;
 pub mod learn;
 pub mod replay;
 mod temp_names;

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use agsh_api::proto::event::Kind;
-use agsh_manifest::{AccessQuery, query};
-use agsh_policy::Evaluator;
+use agsh_manifest::AccessQuery;
+use agsh_policy::{Evaluator, Gate};
 use serde::Serialize;
 
 use crate::attempts::{self, Verdict};
 use crate::history::RunHistory;
+use crate::layers::{Layers, Timeline};
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -37,21 +38,28 @@ pub struct Change {
 /// to the workspace of `candidate`.
 pub fn check(history: &RunHistory, original: &Evaluator, candidate: &Evaluator) -> Report {
     let (attempts, _) = attempts::read(history, &candidate.sealed().workspace);
-    let mut firsts: BTreeMap<(AccessQuery, bool), (u64, u64, Verdict)> = BTreeMap::new();
-    for attempts::Attempt { seq, query, verdict } in attempts {
+    let (mut then, mut now) = (Timeline::new(original, history), Timeline::new(candidate, history));
+    let has_gates =
+        [original, candidate].iter().flat_map(|it| &it.sealed().programs).any(|rule| rule.gate != Gate::Open);
+    let mut firsts: BTreeMap<(AccessQuery, bool, [Layers; 2]), _> = BTreeMap::new();
+    for attempt in attempts.into_iter().filter(|it| has_gates || !matches!(it.query, AccessQuery::Command(..))) {
+        let layers = [then.advance(&attempt), now.advance(&attempt)];
+        let attempts::Attempt { seq, query, verdict, .. } = attempt;
         let was_allowed = matches!(verdict, Verdict::Allowed | Verdict::Inferred);
-        let (_, times, _) = firsts.entry((query, was_allowed)).or_insert((seq, 0, verdict));
+        let (_, times, _) = firsts.entry((query, was_allowed, layers)).or_insert((seq, 0, verdict));
         *times += 1;
     }
-    let mut report = Report { checked: firsts.len(), notes: notes(history), ..Report::default() };
+    let mut report = Report { checked: firsts.len(), notes: notes(history, candidate), ..Report::default() };
     let had_grants = had_grants(history);
-    for ((query, was_allowed), (seq, times, verdict)) in firsts {
-        let Ok(then) = query::decide(original, &query, original.sealed()) else { continue };
-        let Ok(now) = query::decide(candidate, &query, original.sealed()) else { continue };
+    for ((query, was_allowed, layers), (seq, times, verdict)) in firsts {
+        let Some(then) = then.decide(layers[0], &query, original.sealed()) else { continue };
+        let Some(now) = now.decide(layers[1], &query, original.sealed()) else { continue };
         // Skip a denial or an inferred access that the run's own manifest does not explain, since something other than
         // the manifest decided it.
         let is_explained = then.allowed == was_allowed || verdict == Verdict::Allowed || (was_allowed && had_grants);
-        if is_explained && now.allowed != was_allowed {
+        // A command that a person approved under the same rule is no change.
+        let was_asked = matches!(query, AccessQuery::Command(..)) && !then.allowed && now.rule.contains("programs.ask");
+        if is_explained && now.allowed != was_allowed && !was_asked {
             let change = Change { seq, times, what: query.to_string(), rule: now.rule, suggestion: now.suggestion };
             if was_allowed {
                 report.broken.push(change);
@@ -86,8 +94,11 @@ fn over_budget(history: &RunHistory, candidate: &Evaluator) -> Option<Change> {
     })
 }
 
-fn notes(history: &RunHistory) -> Vec<String> {
+fn notes(history: &RunHistory, candidate: &Evaluator) -> Vec<String> {
     let mut notes = history.gaps();
+    if candidate.sealed().programs.iter().any(|rule| !rule.variables.is_empty()) {
+        notes.push("the log has no variables, so the rules of [[programs]] that have `env` were not checked".into());
+    }
     if !history.has_kernel_events() {
         notes.push(
             "the landlock tier logs nothing of what programs do, so only the calls themselves were checked".into(),

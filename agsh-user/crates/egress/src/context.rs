@@ -10,9 +10,11 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Denial, EventsLost};
 use agsh_base::error::{Context as _, Error};
 use agsh_base::sync::lock;
+use agsh_common::marks::Marks;
+use agsh_host::Host;
 use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
-use agsh_policy::{Decision, EgressSettings, Evaluator, Host, HttpRule};
+use agsh_policy::{Decision, EgressSettings, Evaluator, HttpRule};
 use agsh_sys::clock;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
@@ -38,8 +40,15 @@ const LOG_UNWRITABLE: &str = "cannot go on, because the log cannot be written";
 /// The services that a run's egress needs from the broker.
 #[tonic::async_trait]
 pub trait EgressBackend: Send + Sync {
-    /// Returns the evaluator for the run's current rights, or `None` if the run has ended.
-    fn evaluator(&self) -> Option<Arc<Evaluator>>;
+    /// Returns the evaluator for the current rights of a process with these marks, or `None` if the run has ended. The
+    /// switches in `spared` count as not thrown.
+    fn evaluator(&self, marks: Marks, spared: u8) -> Option<Arc<Evaluator>>;
+
+    /// Returns once the evaluators reflect each switch that the kernel has thrown so far.
+    async fn catch_up(&self) -> Result<(), Error>;
+
+    /// Throws the run's switches that have a bit in `switches`.
+    async fn throw(&self, switches: u8, operation: &str, target: String) -> Result<(), Error>;
 
     /// Returns the run's budget of model tokens, or `None` if the run has ended.
     fn tokens(&self) -> Option<Arc<Budget>>;
@@ -132,7 +141,18 @@ impl RunContext {
     }
 
     pub(super) fn evaluator(&self) -> Result<Arc<Evaluator>, Fault> {
-        match self.backend.evaluator() {
+        self.evaluator_for(Requester::current().marks, 0)
+    }
+
+    /// Returns the evaluator that decides on data which the run has already handed over. The run may have read that
+    /// data just before, and so thrown a switch that the broker has not heard of.
+    pub(super) async fn latest_evaluator(&self) -> Result<Arc<Evaluator>, Fault> {
+        self.backend.catch_up().await?;
+        self.evaluator()
+    }
+
+    pub(super) fn evaluator_for(&self, marks: Marks, spared: u8) -> Result<Arc<Evaluator>, Fault> {
+        match self.backend.evaluator(marks, spared) {
             Some(evaluator) if !self.closed.is_cancelled() => Ok(evaluator),
             _ => Err(Fault::run_ended()),
         }
@@ -214,7 +234,7 @@ impl RunContext {
     pub(super) fn explain(&self, fault: &Fault, action: &str, via: Via) -> (Option<Denial>, String) {
         match fault {
             Fault::Denied(decision) => {
-                let notify = via != Via::Verb && !decision.quiet;
+                let notify = ![Via::Verb, Via::Server].contains(&via) && !decision.quiet;
                 (Some(self.backend.denial(action, Decision::clone(decision), notify)), String::new())
             }
             other => (None, other.message().into()),

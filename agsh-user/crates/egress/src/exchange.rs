@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use agsh_policy::Evaluator;
+use agsh_policy::{Evaluator, HttpRule};
 use bytes::Bytes;
 use http_body_util::BodyExt as _;
 use hyper::body::{Body as _, Frame};
@@ -16,6 +16,7 @@ use crate::context::RunContext;
 use crate::credential::Credential;
 use crate::dial::{Connector, Route};
 use crate::outgoing::Outgoing;
+use crate::recheck::{self, Recheck};
 use crate::reply::RequestTracker;
 use crate::request::{Body, Fault, Via, unless_idle};
 use crate::request_log::log_request;
@@ -85,11 +86,11 @@ impl HttpClient {
     /// Checks, logs and sends one request, and returns the scrubbed reply. `pool` has the client's connections.
     pub(super) async fn exchange(&self, mut outgoing: Outgoing, pool: &Pool) -> Result<Response<Body>, Fault> {
         let permit = self.run.acquire_permit()?;
+        let evaluator = self.run.latest_evaluator().await?;
         let logins = self.run.loans.refreshed_at(&outgoing.target);
         if !logins.is_empty() {
             return agent_refresh::answer(&self.connector, outgoing, logins).await;
         }
-        let evaluator = self.run.evaluator()?;
         let vault = match self.current_vault(&outgoing, &evaluator).await {
             Ok(vault) => vault,
             Err(fault) => {
@@ -111,15 +112,15 @@ impl HttpClient {
         let checked = checked.await;
         let verdict = checked.as_ref().map(|(rule, credential, _)| Some((*rule, credential.is_some())));
         let request_id = log_request(&self.run, &outgoing.method, &outgoing.target, outgoing.via, verdict).await?;
-        let (_, credential, route) = checked?;
+        let (rule, credential, route) = checked?;
+        let recheck = self.apply_switches(&evaluator, rule, &outgoing).await?;
 
         let origin = outgoing.target.origin.clone();
         let scrubber = vault.scrubber(&evaluator.sealed().secrets(), &origin).await?;
         let terms = Terms::of(&outgoing, scrubber.is_some(), vault.has_secret_for(&origin));
         let mut tracker = RequestTracker::new(Arc::clone(&self.run), request_id, &outgoing, scrubber, permit);
         let sent = Arc::clone(&tracker.sent);
-        outgoing.body = outgoing
-            .body
+        outgoing.body = recheck::body(recheck.as_ref(), outgoing.body)
             .map_frame(move |frame| {
                 sent.fetch_add(frame.data_ref().map_or(0, Bytes::len) as u64, Ordering::Relaxed);
                 // A request's trailers are dropped, since they would be headers that no check has seen.
@@ -162,7 +163,7 @@ impl HttpClient {
         if let Some(client) = upgrade
             && response.status() == StatusCode::SWITCHING_PROTOCOLS
         {
-            return tracker.relay_websocket(response, client, guard).await;
+            return tracker.relay_websocket(response, client, guard, recheck).await;
         }
         if terms.is_bound {
             response.headers_mut().remove(ACCEPT_RANGES);
@@ -172,6 +173,31 @@ impl HttpClient {
             pool.keep(upstream);
         }
         tracker.relay(response, terms.decodes, guard).await
+    }
+
+    /// Throws the switches that an allowed request throws. If a program may send more over it, returns the check for
+    /// that.
+    async fn apply_switches(
+        &self,
+        evaluator: &Evaluator,
+        rule: &HttpRule,
+        outgoing: &Outgoing,
+    ) -> Result<Option<Arc<Recheck>>, Fault> {
+        let Outgoing { method, target, via, .. } = outgoing;
+        if rule.is_for_a_model() || evaluator.sealed().switches.is_empty() {
+            return Ok(None);
+        }
+        let thrown = evaluator.sealed().switches_that(|switch| switch.is_thrown_by_request(method.as_str(), target));
+        self.run.backend.throw(thrown, "http", format!("{method} {target}")).await?;
+        if *via != Via::Proxy {
+            return Ok(None);
+        }
+        let (rule, own_method, own_target) = (rule.clone(), method.clone(), target.clone());
+        let check = move |evaluator: &Evaluator| {
+            evaluator.check_host(&own_target.origin)?;
+            evaluator.check_layers(&rule, own_method.as_str(), &own_target)
+        };
+        Ok(Recheck::new(&self.run, method, target, thrown, Box::new(check)))
     }
 
     /// Returns the run's secrets, after renewing the one that `outgoing` is to carry if that is due.

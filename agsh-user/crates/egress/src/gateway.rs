@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::error::{Context as _, Error, Result};
+use agsh_common::marks::Marks;
+use agsh_ipc::run::Tier;
 use agsh_sys::tcp_peer::TcpPeer;
 use aya::programs::SocketFilter;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
@@ -69,16 +71,25 @@ impl GatewayServer {
         let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(permit) = Arc::clone(&slots).acquire_owned().await {
             match listener.accept().await {
-                Ok((connection, _)) => {
+                Ok((connection, peer)) => {
                     let server = Arc::clone(&self);
                     self.run.spawn(async move {
                         let requester = server.find_requester(&connection).await.unwrap_or_default();
+                        let requester = Requester { marks: server.marks_of(peer), ..requester };
                         let _ = requester.during(server.serve_connection(connection)).await;
                         drop(permit);
                     });
                 }
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
+        }
+    }
+
+    /// The kernel gives a marked process a source address that spells its marks.
+    fn marks_of(&self, peer: SocketAddr) -> Marks {
+        match self.run.tier {
+            Tier::Bpf => Marks::of_source(peer.ip().into()),
+            Tier::Landlock => Marks::default(),
         }
     }
 
@@ -129,7 +140,8 @@ impl GatewayServer {
                     let server = Arc::clone(&self);
                     let socket = Arc::clone(&socket);
                     self.run.spawn(async move {
-                        if let Some(answer) = dns::answer(&server.resolver, &query).await {
+                        let requester = Requester { marks: server.marks_of(peer), ..Requester::default() };
+                        if let Some(answer) = requester.during(dns::answer(&server.resolver, &query)).await {
                             let _ = socket.send_to(&answer, peer).await;
                         }
                         drop(permit);

@@ -1,9 +1,11 @@
 //! Decides which connections to undeclared hosts wait for the person at the run's terminal, and what is asked for them.
 
+use std::net::Ipv4Addr;
+
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::TCP;
 use agsh_ipc::run::Tier;
-use agsh_policy::{Access, Decision, Endpoint, HostName, Origin};
+use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Origin};
 use serde_json::json;
 
 use crate::context::RunContext;
@@ -18,18 +20,20 @@ pub(crate) async fn lookup(run: &RunContext, name: &HostName, decision: &Decisio
     is_undeclared(decision) && run.backend.hold(json!({ "net": { "connect": [format!("{name}:*")] } })).await
 }
 
+pub(crate) fn decide_connection(evaluator: &Evaluator, origin: &Origin) -> Decision {
+    let address = match &origin.host {
+        Endpoint::Name(name) if name.is_localhost() => Ipv4Addr::LOCALHOST.into(),
+        Endpoint::Name(name) => return evaluator.decide_name(name, TCP, origin.port),
+        Endpoint::Address(address) => *address,
+    };
+    evaluator.decide(&Access::Net(NetRequest::connect(TCP, address.into(), origin.port)))
+}
+
 /// Waits for an answer about a connection through the proxy, if no rule covers it. Loopback is left out, since the run
 /// may be listening there itself.
 pub(crate) async fn connection(run: &RunContext, origin: &Origin) {
     let Ok(evaluator) = run.evaluator() else { return };
-    let decision = match &origin.host {
-        host if host.is_loopback() => return,
-        Endpoint::Name(name) => evaluator.decide_name(name, TCP, origin.port),
-        Endpoint::Address(address) => {
-            evaluator.decide(&Access::Net(NetRequest::connect(TCP, (*address).into(), origin.port)))
-        }
-    };
-    if is_undeclared(&decision) {
+    if !origin.host.is_loopback() && is_undeclared(&decide_connection(&evaluator, origin)) {
         // A live run of the Landlock tier can gain only HTTP rules.
         let rules = match run.tier {
             Tier::Bpf => json!({ "connect": [format!("{}:{}", origin.host, origin.port)] }),

@@ -123,7 +123,7 @@ async fn post(
 /// Returns the rule under which the request is made. The token server may be on any private network that a rule for the
 /// secret names.
 fn rule_for(sealed: &SealedManifest, name: &str, target: &Target) -> Result<HttpRule, Fault> {
-    let rules = sealed.requests_with_engine();
+    let rules = sealed.requests_of_all_sandboxes();
     let widest = rules.filter(|rule| rule.secret() == Some(name)).max_by_key(|rule| rule.written.addresses.len());
     HttpRule::try_from(HttpRuleSpec {
         origin: format!("the secret {name}"),

@@ -33,8 +33,8 @@ pub(super) enum SecretChoice {
     Named(String),
     /// No secret, because the request was redirected from another origin.
     None,
-    /// The secret of this rule, which belongs to a model server.
-    OfModel(Box<HttpRule>),
+    /// The secret of this rule, which belongs to a model or a remote MCP server.
+    OfRule(Box<HttpRule>),
 }
 
 pub(super) struct Outgoing {
@@ -87,8 +87,9 @@ impl Outgoing {
             return Err(Fault::Invalid(format!("{WEBSOCKET} is no HTTP method; open a WebSocket from a program")));
         }
         let origin = &self.target.origin;
-        if let SecretChoice::OfModel(rule) = &self.secret {
+        if let SecretChoice::OfRule(rule) = &self.secret {
             evaluator.check_host(origin).map_err(Fault::Denied)?;
+            evaluator.check_layers(rule, self.method.as_str(), &self.target).map_err(Fault::Denied)?;
             return Ok((rule, rule.secret().map(|name| self.secret_of(rule, name, vault)).transpose()?));
         }
         let rules = evaluator

@@ -8,8 +8,9 @@ use agsh_api::http::drop_hop_by_hop;
 use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::net::flag::TCP;
+use agsh_ipc::run::Tier;
 use agsh_policy::http::WEBSOCKET;
-use agsh_policy::{Endpoint, Origin, Target};
+use agsh_policy::{Endpoint, Evaluator, Origin, Target};
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
@@ -35,6 +36,7 @@ use crate::context::{RunContext, RunExecutor};
 use crate::exchange::HttpClient;
 use crate::model::ModelGateway;
 use crate::outgoing::{Outgoing, SecretChoice};
+use crate::recheck::{self, Recheck};
 use crate::request::{Body, CLIENT_TIMEOUT, Fault, HALF_CLOSE_TIMEOUT, Via};
 use crate::request_log::{log_request, refuse_malformed};
 use crate::resolver::Resolver;
@@ -59,7 +61,7 @@ enum Tunnel {
     /// A tunnel to the host of an HTTP rule. The proxy itself serves the requests inside it.
     Inspected(Endpoint, u16),
     /// A tunnel whose bytes are copied to and from this connection without being parsed.
-    Opaque(TcpStream),
+    Opaque(TcpStream, Option<Arc<Recheck>>),
 }
 
 pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Result<()> {
@@ -68,7 +70,7 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
     };
     let mut connection = BufReader::new(TokioIo::new(upgrade.await.map_err(io::Error::other)?));
     match tunnel {
-        Tunnel::Opaque(server) => splice(connection, server).await,
+        Tunnel::Opaque(server, recheck) => splice(connection, server, recheck.as_deref()).await,
         Tunnel::Inspected(host, port) => {
             let received = tokio::time::timeout(CLIENT_TIMEOUT, connection.fill_buf()).await??;
             let is_plain_http = received.first().is_some_and(u8::is_ascii_alphabetic);
@@ -84,12 +86,12 @@ pub(crate) async fn serve(proxy: Arc<Proxy>, connection: TcpStream) -> io::Resul
 
 /// Copies bytes in both directions until the server closes, or until [`HALF_CLOSE_TIMEOUT`] after the client does. The
 /// timeout keeps a server that never closes from holding the tunnel open.
-async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream) -> io::Result<()> {
+async fn splice(client: impl AsyncRead + AsyncWrite, server: TcpStream, recheck: Option<&Recheck>) -> io::Result<()> {
     let (mut from_client, mut to_client) = tokio::io::split(client);
     let (from_server, mut to_server) = server.into_split();
     let mut from_server = BufReader::with_capacity(BUFFER_BYTES, from_server);
     let up = async {
-        tokio::io::copy(&mut from_client, &mut to_server).await?;
+        recheck::copy(recheck, &mut from_client, &mut to_server).await?;
         to_server.shutdown().await?;
         tokio::time::sleep(HALF_CLOSE_TIMEOUT).await;
         Ok(())
@@ -142,6 +144,18 @@ impl Proxy {
         // If the rules or secrets are unavailable, treat the host as proxied. The request then fails with the reason.
         let (Ok(evaluator), Ok(vault)) = (self.run.evaluator(), self.run.vault()) else { return true };
         evaluator.sealed().http.iter().any(|rule| rule.is_for_host(host, port, &|secret| vault.origins(secret)))
+    }
+
+    /// Returns the check for a connection that the worker has made. In the bpf tier the kernel checks its packets.
+    fn recheck(&self, method: &Method, target: &Target) -> Option<Arc<Recheck>> {
+        let evaluator = self.run.evaluator().ok().filter(|_| self.run.tier == Tier::Landlock)?;
+        let origin = target.origin.clone();
+        let spared = evaluator.sealed().switches_that(|switch| switch.is_thrown_by_connecting(&origin));
+        let check = move |evaluator: &Evaluator| {
+            let decision = hold::decide_connection(evaluator, &origin);
+            if decision.by_deny { Err(Box::new(decision)) } else { Ok(()) }
+        };
+        Recheck::new(&self.run, method, target, spared, Box::new(check))
     }
 
     /// Has the worker make a connection that the run could also have made directly, and logs the attempt.
@@ -275,7 +289,10 @@ impl Client {
             let tunnel = if is_proxied {
                 Tunnel::Inspected(host, port)
             } else {
-                Tunnel::Opaque(proxy.connect_for(&Method::CONNECT, &target).await?)
+                Tunnel::Opaque(
+                    proxy.connect_for(&Method::CONNECT, &target).await?,
+                    proxy.recheck(&Method::CONNECT, &target),
+                )
             };
             *lock(&self.next) = Some((hyper::upgrade::on(&mut request), tunnel));
             return Ok(Response::new(Body::default()));
@@ -291,7 +308,7 @@ impl Client {
         }
         let (parts, body) = request.into_parts();
         let body = body.map_err(Into::into).boxed();
-        let outgoing = Outgoing {
+        let mut outgoing = Outgoing {
             method: parts.method,
             target,
             headers: parts.headers,
@@ -306,6 +323,7 @@ impl Client {
         // No HTTP rule covers this plain HTTP request. It may be for the run's own server, from a program that sends
         // everything to HTTP_PROXY.
         let mut server = Connection::http1(proxy.connect_for(&outgoing.method, &outgoing.target).await?).await?;
+        outgoing.body = recheck::body(proxy.recheck(&outgoing.method, &outgoing.target).as_ref(), outgoing.body);
         let origin = outgoing.target.origin.clone();
         let mut response = server.send(&origin, outgoing.into_request()?).await?;
         drop_hop_by_hop(response.headers_mut());

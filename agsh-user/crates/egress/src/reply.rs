@@ -29,6 +29,7 @@ use crate::context::RunContext;
 use crate::decode::Decoder;
 use crate::grpc::Messages;
 use crate::outgoing::Outgoing;
+use crate::recheck::{self, Recheck};
 use crate::request::{ABANDONED, Body, BodySender, Fault, HALF_CLOSE_TIMEOUT, Via, unless_idle};
 use crate::scrub::{Found, Scrubber, Stream};
 use crate::websocket::{self, Piece};
@@ -272,6 +273,7 @@ impl RequestTracker {
         mut agreement: Response<Incoming>,
         client: OnUpgrade,
         connection: ConnectionGuard,
+        recheck: Option<Arc<Recheck>>,
     ) -> Result<Response<Body>, Fault> {
         let server = hyper::upgrade::on(&mut agreement);
         self.event.status = agreement.status().as_u16().into();
@@ -284,7 +286,7 @@ impl RequestTracker {
         websocket::set_upgrade_headers(response.headers_mut());
         Arc::clone(&self.run).spawn(async move {
             let received = AtomicU64::new(0);
-            let relayed = self.forward_messages(client, server, &received).await;
+            let relayed = self.forward_messages(client, server, &received, recheck.as_deref()).await;
             self.event.bytes_received = received.into_inner();
             match relayed {
                 Ok(()) => self.finish("").await,
@@ -295,7 +297,13 @@ impl RequestTracker {
         Ok(response)
     }
 
-    async fn forward_messages(&self, client: OnUpgrade, server: OnUpgrade, received: &AtomicU64) -> Result<(), Fault> {
+    async fn forward_messages(
+        &self,
+        client: OnUpgrade,
+        server: OnUpgrade,
+        received: &AtomicU64,
+        recheck: Option<&Recheck>,
+    ) -> Result<(), Fault> {
         let (client, server) = tokio::try_join!(client, server).context("cannot start the WebSocket")?;
         let (from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
         let (from_server, mut to_server) = tokio::io::split(TokioIo::new(server));
@@ -318,7 +326,12 @@ impl RequestTracker {
         };
         let up = async {
             // Clients often close their socket without ending TLS, which is no failure of the request.
-            let _ = tokio::io::copy(&mut from_client, &mut to_server).await;
+            if recheck::copy(recheck, &mut from_client, &mut to_server)
+                .await
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+            {
+                return;
+            }
             let _ = to_server.shutdown().await;
             tokio::time::sleep(HALF_CLOSE_TIMEOUT).await;
         };

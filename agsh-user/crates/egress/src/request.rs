@@ -22,7 +22,7 @@ pub(crate) const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The error that is logged for a lookup or request that was cancelled before it finished.
 pub(super) const ABANDONED: &str = "it was abandoned";
 
-pub(crate) type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
+pub type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
 
 /// The sending half of a streamed [`Body`].
 pub(super) type BodySender = mpsc::Sender<Result<Frame<Bytes>, Box<dyn std::error::Error + Send + Sync>>>;
@@ -74,7 +74,8 @@ impl Fault {
     }
 }
 
-/// Reads a client's body. Returns `None` if it is over `max_bytes`, breaks off, or takes longer than [`CLIENT_TIMEOUT`].
+/// Reads a client's body. Returns `None` if it is over `max_bytes`, breaks off, or takes longer than
+/// [`CLIENT_TIMEOUT`].
 ///
 /// The future is boxed because rustc cannot prove it `Send` inside an `async fn` that is later spawned.
 pub(crate) fn read_whole(body: Body, max_bytes: usize) -> BoxFuture<'static, Option<Bytes>> {
@@ -106,6 +107,8 @@ pub(super) enum Via {
     Proxy,
     Verb,
     Model,
+    /// A message to a remote MCP server.
+    Server,
     /// The broker's own request for a new OAuth token.
     Refresh,
 }
@@ -117,6 +120,7 @@ impl Via {
             Self::Proxy => "proxy",
             Self::Verb => "verb",
             Self::Model => "model",
+            Self::Server => "server",
             Self::Refresh => "refresh",
         }
     }

@@ -5,6 +5,7 @@
 
 use agsh_api::proto::Process;
 use agsh_api::proto::event::Kind;
+use agsh_common::marks::Marks;
 
 tokio::task_local! {
     static CURRENT: Requester;
@@ -18,6 +19,8 @@ pub struct Requester {
     pub command_pid: u32,
     /// The origin of the kernel's events for the process, if that is known.
     pub origin: Option<u32>,
+    /// What sets the process's rights apart from the run's.
+    pub marks: Marks,
 }
 
 impl Requester {

@@ -12,7 +12,7 @@ use agsh_common::net::flag::TCP;
 use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::Tier;
 use agsh_policy::network::is_public;
-use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Ports};
+use agsh_policy::{Access, Endpoint, Evaluator, HostName, Origin, Ports};
 use tokio::sync::Semaphore;
 
 use crate::context::RunContext;
@@ -156,7 +156,7 @@ impl Resolver {
         purpose: Purpose,
         rule: &mut String,
     ) -> Result<Vec<IpAddr>, Fault> {
-        let evaluator = self.run.evaluator()?;
+        let evaluator = self.run.latest_evaluator().await?;
         let vault = self.run.vault()?;
         let host = Endpoint::Name(name.clone());
         let bound = |secret: &str| vault.origins(secret);
@@ -224,7 +224,9 @@ impl Resolver {
         if let Purpose::Question(Some(wants_ipv4)) = purpose {
             addresses.retain(|address| address.is_ipv4() == wants_ipv4);
         }
-        if self.run.tier == Tier::Bpf && addresses.iter().copied().any(is_public) {
+        // The kernel must also be told what the layers make of a name, whatever its addresses are.
+        let has_layers = !evaluator.sealed().programs.is_empty() || !evaluator.sealed().switches.is_empty();
+        if self.run.tier == Tier::Bpf && addresses.iter().any(|&address| has_layers || is_public(address)) {
             let seconds = self.run.settings()?.admit_seconds;
             self.run
                 .backend
@@ -255,6 +257,12 @@ impl Resolver {
             Endpoint::Name(_) => self.filter_addresses(protocol, &LOCALHOST, port)?,
             Endpoint::Address(address) => self.filter_addresses(protocol, &[*address], port)?,
         };
+        // In the bpf tier, the kernel throws these switches at the connection itself.
+        if self.run.tier == Tier::Landlock {
+            let origin = Origin { host: host.clone(), port, secure: false };
+            let thrown = self.run.evaluator()?.sealed().switches_that(|switch| switch.is_thrown_by_connecting(&origin));
+            self.run.backend.throw(thrown, "connect", format!("{host}:{port}")).await?;
+        }
         Ok(addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect())
     }
 
@@ -265,8 +273,11 @@ impl Resolver {
         let decide =
             |address: IpAddr| evaluator.decide(&Access::Net(NetRequest::connect(protocol, address.into(), port)));
         let is_allowed = |address: &IpAddr| {
-            let Decision { allowed, by_deny, .. } = decide(*address);
-            allowed || (!by_deny && may_listen(&evaluator, protocol, *address, port))
+            let decision = decide(*address);
+            // Dropping the network leaves the run's own listeners reachable, and only the hooks can tell those.
+            let may_be_own =
+                !decision.by_deny || (self.run.tier == Tier::Bpf && ["after", "programs"].contains(&decision.source()));
+            decision.allowed || (may_be_own && may_listen(&evaluator, protocol, *address, port))
         };
         let passed: Vec<_> = addresses.iter().copied().filter(is_allowed).collect();
         if passed.is_empty()

@@ -7,9 +7,14 @@ use std::sync::Arc;
 use agsh_api::proto::SupplyRequest;
 use agsh_base::error::Error;
 use agsh_ipc::run::RunRecord;
-use agsh_policy::Endpoint;
+use agsh_policy::{Endpoint, HttpRule, Target};
+use bytes::Bytes;
+use http_body_util::{BodyExt as _, Full};
+use hyper::header::{CONTENT_LENGTH, HeaderValue, USER_AGENT};
+use hyper::{HeaderMap, Method, Response};
 
 use crate::ca::RunCa;
+use crate::connection::Pool;
 use crate::context::{EgressBackend, RunContext};
 use crate::dial::Connector;
 use crate::exchange::HttpClient;
@@ -17,11 +22,12 @@ use crate::fetch::{self, Fetch, Fetched};
 use crate::gateway::GatewayServer;
 use crate::loans::Loans;
 use crate::model::ModelGateway;
+use crate::outgoing::{Outgoing, SecretChoice};
 use crate::proxy::Proxy;
 use crate::renewal;
-use crate::request::{Fault, Via};
+use crate::request::{Body, Fault, Via};
 use crate::resolver::Resolver;
-use crate::shared::Egress;
+use crate::shared::{self, Egress};
 use crate::vault::Vault;
 
 /// One run's resolver, HTTP client and gateway. The verbs use the first two directly. The run's programs reach them
@@ -73,8 +79,8 @@ impl RunEgress {
         &self.run.loans
     }
 
-    /// Takes the value of a lent secret from the run's caller. If the value was an OAuth token that had to be refreshed,
-    /// returns the token server's reply. The future must not be cancelled.
+    /// Takes the value of a lent secret from the run's caller. If the value was an OAuth token that had to be
+    /// refreshed, returns the token server's reply. The future must not be cancelled.
     pub async fn supply(&self, request: SupplyRequest) -> Result<Vec<u8>, String> {
         renewal::supply(self.client.connector.clone(), request).await.map(Vec::from)
     }
@@ -88,6 +94,28 @@ impl RunEgress {
     pub async fn fetch(&self, request: Fetch) -> Result<Fetched, Fault> {
         self.run.wait_for_loans().await;
         self.run.while_open(Box::pin(fetch::fetch(&self.client, request))).await
+    }
+
+    /// Posts a message to a remote MCP server, under that server's own rule. No redirect is followed.
+    pub async fn post_to_server(
+        &self,
+        rule: &HttpRule,
+        mut headers: HeaderMap,
+        message: Bytes,
+    ) -> Result<Response<Body>, Fault> {
+        headers.insert(CONTENT_LENGTH, message.len().into());
+        headers.insert(USER_AGENT, HeaderValue::from_static(shared::USER_AGENT));
+        let outgoing = Outgoing {
+            method: Method::POST,
+            target: Target::parse(&rule.written.url).map_err(Fault::Invalid)?,
+            headers,
+            body: Full::new(message).map_err(Into::into).boxed(),
+            secret: SecretChoice::OfRule(Box::new(rule.clone())),
+            via: Via::Server,
+            upgrade: None,
+        };
+        self.run.wait_for_loans().await;
+        self.run.while_open(Box::pin(self.client.exchange(outgoing, &Pool::default()))).await
     }
 
     /// Returns the addresses that the run's worker should try, when a verb opens a socket to `host`.

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_common::run::MAX_RUNS;
+use agsh_host::Host;
 use agsh_ipc::launch::{Launch, MAX_COMMAND_BYTES};
 use agsh_ipc::run::{RunId, Tier};
-use agsh_policy::{Host, SealedManifest};
+use agsh_policy::SealedManifest;
 use agsh_sys::peer::Peer;
 use nix::unistd::{User, geteuid};
 
@@ -59,6 +60,10 @@ pub(crate) fn check_launch(
     }
     if launch.scope.iter().map(|(key, value)| key.len() + value.len() + 1).sum::<usize>() > MAX_SCOPE_BYTES {
         return Err(Error::new(format!("the scope is over {MAX_SCOPE_BYTES} bytes")));
+    }
+    // This is not part of the hash that the log gets.
+    if launch.sealed.rights_of_all_sandboxes().any(|sealed| !sealed.restored.is_empty()) {
+        return Err(Error::new("only an approval gives back what a switch takes"));
     }
     let user = look_up_user(peer.uid, &launch.sealed)?;
     let host = Host::load(&enforcer.home).map_err(Error::wrap)?;

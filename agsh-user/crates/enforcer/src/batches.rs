@@ -132,6 +132,7 @@ impl Batches {
         for run in runs {
             run.is_logged = false;
             run.sent_counters = Counters::default();
+            run.sent_switches = 0;
         }
     }
 
@@ -174,6 +175,10 @@ impl Batches {
             batch.answers = std::mem::take(&mut self.answers);
             self.mark_end_positions(runs);
             position = self.add_events(&mut batch, runs);
+            // This comes after the events, so that no denial is sent before the switch that caused it.
+            if let Some(kernel) = kernel {
+                batch.thrown = runs.iter_mut().flat_map(|run| run.take_thrown_switches(kernel)).collect();
+            }
             let synced = self.answer_syncs(&mut batch, runs);
             let ended = self.ready_to_end(runs);
             for run in runs {
@@ -303,6 +308,7 @@ fn has_sent_events(selection: &Selection, run: &WatchedRun, position: u64) -> bo
 fn is_empty(batch: &Batch) -> bool {
     batch.started.is_empty()
         && batch.events.is_empty()
+        && batch.thrown.is_empty()
         && batch.counters.is_empty()
         && batch.ended.is_empty()
         && batch.regranted.is_empty()

@@ -41,7 +41,8 @@ pub(crate) fn check(peer: &Peer, sealed: &SealedManifest) -> Result<()> {
 fn compare(caller: &str, sealed: &SealedManifest) -> Result<()> {
     let theirs = mounts_of(caller)?;
     let ours = mounts_of("self")?;
-    let reached = |point: &Path| reaches(sealed, point) || sealed.for_engine().is_some_and(|it| reaches(&it, point));
+    let sandboxes = sealed.sandboxes();
+    let reached = |point: &Path| sandboxes.iter().any(|sandbox| reaches(sandbox, point));
     let Some(point) = difference(&theirs, &ours, &reached) else { return Ok(()) };
     // The services may be the ones with a private namespace that shows less than the host. So a caller that sees what
     // init sees is accepted too.

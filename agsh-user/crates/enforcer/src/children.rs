@@ -47,6 +47,8 @@ pub(crate) struct ParentLink {
     parent: Arc<RunRecord>,
     /// The rights that the parent has only through a grant. They become a grant of the child's, which ends with that.
     pub borrowed: Option<RequestedRights>,
+    /// Set for the sandbox of one of the parent's servers.
+    pub server: Option<String>,
 }
 
 /// Checks that `parent` has the verb `spawn_agent`, from its manifest or through a grant.
@@ -88,7 +90,7 @@ pub(crate) fn prepare(
         agent: parent.agent.clone(),
         terminal,
     };
-    Ok((launch, ParentLink { origin, parent, borrowed }))
+    Ok((launch, ParentLink { origin, parent, borrowed, server: None }))
 }
 
 /// Returns the child's labels: all of its parent's, and those that the request adds.
@@ -147,22 +149,31 @@ fn check_limits(enforcer: &Enforcer, parent: &Arc<RunRecord>) -> Result<(), NotS
         {
             let spent = format!("budget.children ({budget}) of run {} is spent", run.id);
             // A descendant that never got its command is refunded once its end is logged, so a retry may succeed.
-            let awaits_refund = descendants(&live, run.id).any(|other| {
+            let awaits_refund = descendants(&live, run.id).filter(|other| other.server.is_none()).any(|other| {
                 runtime::read_ending(&enforcer.home, other.id).is_some_and(Ending::never_started)
                     || !runtime::ending_file(&enforcer.home, other.id).exists()
             });
             return Err(if awaits_refund { NotStarted::Full(spent) } else { NotStarted::Refused(spent) });
         }
     }
-    if generations.last().is_some_and(|root| descendants(&live, root.id).count() >= MAX_DESCENDANTS) {
+    if generations
+        .last()
+        .is_some_and(|root| descendants(&live, root.id).filter(|run| run.server.is_none()).count() >= MAX_DESCENDANTS)
+    {
         return Err(NotStarted::Full(limit));
     }
     Ok(())
 }
 
 impl ParentLink {
-    pub(crate) fn of_engine(parent: Arc<RunRecord>) -> Self {
-        Self { origin: ParentRun { run: parent.id, call_id: 0, is_engine: true }, parent, borrowed: None }
+    /// Returns the link for the sandbox of a server or, without one, of the engine.
+    pub(crate) fn of_part(parent: Arc<RunRecord>, server: Option<String>) -> Self {
+        let origin = ParentRun { run: parent.id, call_id: 0, is_engine: server.is_none() };
+        Self { origin, parent, borrowed: None, server }
+    }
+
+    pub(crate) fn cgroup_id(&self) -> Option<u64> {
+        self.parent.cgroup_id
     }
 
     /// Opens what the child's worker watches in order to end with its parent.
@@ -175,7 +186,7 @@ impl ParentLink {
     /// Checks that the parent still has the grants that the child was compared with, and still has room for a child.
     /// The caller must hold the user's `grants_lock` from this call until the child is live.
     pub(crate) fn check_again(&self, enforcer: &Enforcer) -> Result<(), NotStarted> {
-        if self.origin.is_engine {
+        if self.origin.is_engine || self.server.is_some() {
             return Ok(());
         }
         let parent = enforcer.record(self.parent.id).ok_or_else(|| Error::new("the parent has ended"))?;

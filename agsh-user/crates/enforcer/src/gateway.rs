@@ -11,10 +11,11 @@ use std::os::fd::{AsRawFd as _, OwnedFd};
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::sync::lock;
 use agsh_bpf::Kernel;
+use agsh_common::marks::command_key;
 use agsh_common::names::{Admission, gateway_address};
 use agsh_ipc::batch::AllowAddresses;
 use agsh_ipc::run::Gateway;
-use agsh_policy::{MAX_ADMIT_SECONDS, SealedManifest, network};
+use agsh_policy::{Grant, MAX_ADMIT_SECONDS, NameNote, Ports, SealedManifest, network};
 use agsh_sys::clock;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, Backlog, SockFlag, SockType, SockaddrIn, bind, listen, socket};
@@ -23,6 +24,8 @@ use crate::state::Enforcer;
 
 /// The ports for gateways. They lie above the kernel's ephemeral range, and there are over four for each possible run.
 const PORTS: RangeInclusive<u16> = 61_000..=65_535;
+/// A note outlasts any run. It still gets a time, so that the oldest is the first to be evicted.
+const NOTE_NANOS: u64 = 1 << 62;
 
 /// Opens a gateway of the bpf tier: a TCP and a UDP socket, which only the run with this cgroup can reach.
 pub(crate) fn open_reserved(kernel: &Kernel, cgroup_id: u64) -> Result<(Gateway, Vec<OwnedFd>)> {
@@ -78,27 +81,57 @@ pub(crate) fn allow_addresses(enforcer: &Enforcer, kernel: &Kernel, request: &Al
     let observed = sealed.ports_observed_by_name(&request.name).without_tcp(&request.proxied_ports);
     let own_ports = ports_in(sealed).with(observed);
 
-    // Each source is a set of ports, the time at which they close, and whether they come from a grant.
-    let mut sources = Vec::new();
-    for grant in record.grants_at(now) {
-        let granted_ports = ports_in(&sealed.widened([&grant.requested])).without(&own_ports);
-        sources.push((granted_ports, until.min(grant.until_nanos), true));
-    }
-    sources.push((own_ports, until, false));
-    let mut admissions = Vec::new();
-    for (ports, until_nanos, by_grant) in sources {
-        for (protocol, first_port, last_port) in ports.iter() {
-            let protocol = protocol.try_into().unwrap_or(0);
-            admissions.push(Admission { until_nanos, first_port, last_port, protocol, by_grant: by_grant.into() });
+    let mut ports = admissions(&own_ports, until, 0);
+    let mut notes = notes_in(sealed, request, now + NOTE_NANOS, 0)?;
+    let of_grant = |grant: &Grant| -> Result<_> {
+        let widened = sealed.widened([&grant.requested]);
+        let granted = ports_in(&widened).without(&own_ports);
+        let ports = admissions(&granted, until.min(grant.until_nanos), Admission::BY_GRANT);
+        if grant.requested.gives_back == 0 {
+            return Ok((ports, Vec::new()));
         }
+        Ok((ports, notes_in(&widened, request, grant.until_nanos, Admission::BY_GRANT)?))
+    };
+    for grant in record.grants_at(now) {
+        let (more_ports, more_notes) = of_grant(grant)?;
+        ports.extend(more_ports);
+        notes.extend(more_notes);
     }
-    if admissions.is_empty() {
-        return Ok(());
+    let mut entries = vec![(cgroup_id, ports, notes.clone())];
+    for grant in record.command_grants_at(now) {
+        // The hooks take a command's notes in place of the run's, and its ports in addition.
+        let (ports, own_notes) = of_grant(grant)?;
+        entries.push((command_key(cgroup_id, grant.serial), ports, [notes.clone(), own_notes].concat()));
     }
-    for &address in &request.addresses {
-        if network::is_public(address) {
-            maps.allow_address(cgroup_id, address.to_canonical(), &admissions, now)?;
+    for (key, ports, notes) in entries {
+        let all = [ports, notes.clone()].concat();
+        for &address in &request.addresses {
+            // A private address needs a rule of its own, but the layers hold for its name all the same.
+            let wanted = if network::is_public(address) { &all } else { &notes };
+            if !wanted.is_empty() {
+                maps.allow_address(key, address.to_canonical(), wanted, now)?;
+            }
         }
     }
     Ok(())
+}
+
+fn admissions(ports: &Ports, until_nanos: u64, flags: u16) -> Vec<Admission> {
+    let admission = |(protocol, first_port, last_port): (u32, _, _)| Admission {
+        until_nanos,
+        first_port,
+        last_port,
+        protocol: protocol.try_into().unwrap_or(0),
+        throws: 0,
+        flags,
+    };
+    ports.iter().map(admission).collect()
+}
+
+fn notes_in(sealed: &SealedManifest, request: &AllowAddresses, until_nanos: u64, flags: u16) -> Result<Vec<Admission>> {
+    let note = |NameNote { protocol, ports: (first_port, last_port), throws, lost_by }| {
+        let protocol = u8::try_from(protocol).unwrap_or(0) | Admission::NOTE;
+        Admission { until_nanos, first_port, last_port, protocol, throws, flags: flags | lost_by << 1 }
+    };
+    Ok(sealed.notes_on(&request.name).map_err(Error::wrap)?.into_iter().map(note).collect())
 }

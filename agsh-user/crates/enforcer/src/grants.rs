@@ -3,11 +3,13 @@
 //! The broker says what was approved, but is not trusted with the limits. The floor, the ceiling and the rights of a
 //! child's parent are applied here again.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use agsh_base::error::{Error, Result};
 use agsh_base::sync::lock;
-use agsh_common::table::MAX_FALLBACKS;
+use agsh_common::marks::{MAX_SERIAL, command_key};
+use agsh_common::table::{Fallback, MAX_FALLBACKS, Table};
 use agsh_ipc::batch::Change;
 use agsh_ipc::run::{RunId, RunRecord, Tier};
 use agsh_policy::{Grant, Mounts, compile, subset};
@@ -22,6 +24,8 @@ use crate::{admission, runtime};
 const MAX_GRANTS_PER_USER: usize = 256;
 /// How many of a run's grants may last until it ends. Unlike one that expires, such a grant needs no table of its own.
 const MAX_LASTING_GRANTS: usize = 64;
+/// How many commands of a run may have rights of their own at once. Each has its own set of tables.
+const MAX_COMMAND_GRANTS: usize = 4;
 
 /// Adds or ends a grant. This compiles tables and waits for the kernel, so it must not run on the event loop.
 pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<()> {
@@ -36,6 +40,14 @@ pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<(
         Change::Add(mut grant) => {
             new.grants.retain(|held| held.holds_at(now) && held.id != grant.id);
             grant.since_nanos = now;
+            if grant.from_parent {
+                // Only a person gives back what a switch has taken.
+                grant.requested.gives_back = 0;
+            }
+            if !grant.requested.command.is_empty() {
+                new.last_serial += 1;
+                grant.serial = new.last_serial;
+            }
             new.grants.push(grant);
             check_newest_grant(enforcer, &mut new, now)?;
             if let Err(error) = commit(enforcer, new) {
@@ -50,12 +62,16 @@ pub(crate) fn change(enforcer: &Enforcer, id: RunId, change: Change) -> Result<(
             }
             commit_narrowed(enforcer, new);
         }
+        Change::Throw(index) => {
+            let Some(cgroup_id) = old.cgroup_id else { return Ok(()) };
+            lock(&enforcer.kernel()?.switches).throw(cgroup_id, index)?;
+        }
     }
     Ok(())
 }
 
-/// Commits the record of each run with grants or a newer floor again, since earlier services may have died between recording a change
-/// and installing its tables. Runs of the bpf tier are left out while the programs are not loaded.
+/// Commits the record of each run with grants or a newer floor again, since earlier services may have died between
+/// recording a change and installing its tables. Runs of the bpf tier are left out while the programs are not loaded.
 pub(crate) fn finish_interrupted_changes(enforcer: &Enforcer) {
     let is_loaded = lock(&enforcer.kernel).is_some();
     let runs: Vec<_> = lock(&enforcer.live).values().cloned().collect();
@@ -86,6 +102,12 @@ pub(crate) fn check_newest_grant(enforcer: &Enforcer, record: &mut RunRecord, no
     if lasting > MAX_LASTING_GRANTS {
         return Err(Error::new(format!("a run can hold {MAX_LASTING_GRANTS} grants until its end; revoke one first")));
     }
+    if record.command_grants_at(now).count() > MAX_COMMAND_GRANTS {
+        return Err(Error::new(format!("{MAX_COMMAND_GRANTS} commands of a run can have rights of their own at once")));
+    }
+    if record.last_serial > MAX_SERIAL {
+        return Err(Error::new(format!("a run can have {MAX_SERIAL} commands approved; start a new one")));
+    }
     let others = lock(&enforcer.live)
         .values()
         .filter(|run| run.uid == record.uid && run.id != record.id)
@@ -100,6 +122,9 @@ pub(crate) fn check_newest_grant(enforcer: &Enforcer, record: &mut RunRecord, no
     let user = admission::look_up_user(record.uid, &record.sealed)?;
     admission::apply_floor_and_ceiling(enforcer, &mut widened, &user)?;
     let Some(mut grant) = record.grants.pop() else { return Ok(()) };
+    if record.tier == Tier::Landlock && !grant.reaches(0) && grant.requested.has_rights() {
+        return Err(Error::new("the landlock tier cannot give a right to one command"));
+    }
     if record.tier == Tier::Landlock && grant.requested.needs_kernel() {
         return Err(Error::new("the landlock tier cannot change the files, programs or addresses of a live run"));
     }
@@ -174,21 +199,33 @@ pub(crate) fn install_tables(enforcer: &Enforcer, record: &RunRecord) -> Result<
     let kernel = enforcer.kernel()?;
     let now = clock::since_boot_nanos();
     let mounts = Mounts::parse(&record.mountinfo).map_err(Error::wrap)?;
-    let table_at = |nanos| {
-        let widened =
-            record.with_current_floor().widened(record.grants_at(nanos).into_iter().map(|grant| &grant.requested));
-        compile::compile(&widened, &mounts).map_err(Error::wrap)
+    let expiries = record.grants_at(now).into_iter().map(|grant| grant.until_nanos);
+    let expiries: BTreeSet<_> = expiries.filter(|&until| until != u64::MAX).collect();
+    let tables_with = |command: Option<&Grant>| -> Result<_> {
+        let table_at = |nanos| {
+            let grants = record.grants_at(nanos).into_iter().chain(command);
+            let widened = record.with_current_floor().widened(grants.map(|grant| &grant.requested));
+            compile::compile(&widened, &mounts).map_err(Error::wrap)
+        };
+        let expiries = expiries.range(..command.map_or(u64::MAX, |grant| grant.until_nanos));
+        let later = expiries.map(|&expiry| Ok((expiry, table_at(expiry)?))).collect::<Result<Vec<_>>>()?;
+        Ok((table_at(now)?, later))
     };
-    let mut expiries: Vec<_> =
-        record.grants_at(now).iter().map(|grant| grant.until_nanos).filter(|&until| until != u64::MAX).collect();
-    expiries.sort_unstable();
-    expiries.dedup();
-    let mut later = Vec::new();
-    for expiry in expiries {
-        later.push((expiry, table_at(expiry)?));
+    let mut keys = vec![cgroup_id];
+    for grant in record.command_grants_at(now) {
+        let (mut current, later) = tables_with(Some(grant))?;
+        if let Some(slot) = current.fallbacks.get_mut(later.len()) {
+            *slot = Fallback { from_nanos: grant.until_nanos, key: cgroup_id };
+        }
+        keys.push(command_key(cgroup_id, grant.serial));
+        kernel.tables.replace(command_key(cgroup_id, grant.serial), &mut current, &later)?;
     }
-    let mut current = table_at(now)?;
+    let (mut current, later) = tables_with(None)?;
+    current.flags |= if keys.len() > 1 { Table::HAS_COMMANDS } else { 0 };
     kernel.tables.replace(cgroup_id, &mut current, &later)?;
+    kernel.tables.retain(cgroup_id, &keys)?;
+    lock(&kernel.network).retain(cgroup_id, &keys);
+
     // A grant that was revoked, or shortened with its parent's, may have allowed addresses that would outlast it.
     if record.grants.iter().any(|grant| grant.revoked || grant.from_parent) {
         lock(&kernel.network).withdraw_granted(cgroup_id)?;

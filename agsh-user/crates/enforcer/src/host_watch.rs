@@ -11,9 +11,10 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_bpf::Programs;
+use agsh_host::Host;
 use agsh_ipc::run::{RunId, RunRecord, Tier};
 use agsh_policy::subset::find_counterexample;
-use agsh_policy::{Evaluator, Host, PathVariables, Pattern, SealedManifest};
+use agsh_policy::{Evaluator, PathVariables, Pattern, SealedManifest};
 use agsh_sys::path::normalize;
 use nix::unistd::geteuid;
 

@@ -19,7 +19,7 @@ use agsh_ipc::limit::DefaultLimits;
 use agsh_ipc::rules::Rules;
 use agsh_ipc::run::{Gateway, RunId, RunRecord, Tier};
 use agsh_ipc::setup::{GatewayFds, Prepared, Setup, WorkerFds};
-use agsh_policy::{Grant, Mounts, SealedManifest};
+use agsh_policy::{Grant, Mounts, SealedManifest, ToolServer};
 use agsh_sys::peer::{Peer, ProcessId};
 use agsh_sys::{clock, wire};
 use serde::de::DeserializeOwned;
@@ -42,42 +42,48 @@ pub(crate) struct Caller<'a> {
     pub shared: &'a Arc<Mutex<UnixStream>>,
 }
 
-/// Starts a run, and then its engine if it has one. Each response carries the caller's socket to a worker.
+/// Starts a run, and then the sandboxes of its engine and its local servers. Each response carries the caller's socket
+/// to a worker.
 ///
-/// If the engine cannot start, the socket to the first run's worker is dropped, which ends that run.
-pub(crate) fn start_with_engine(
+/// If one of those cannot start, the socket to the first run's worker is dropped, which ends that run.
+pub(crate) fn start_all_sandboxes(
     enforcer: &Enforcer,
     caller: &Caller<'_>,
     mut launch: Launch,
     parent: Option<ParentLink>,
 ) -> Result<Vec<Response>, NotStarted> {
-    let has_engine = launch.is_engine && launch.sealed.for_engine().is_some();
-    // Both runs are counted now. Otherwise each retry would start a run only to find that its engine has no room.
-    admission::check_run_count(&lock(&enforcer.live), caller.peer.uid, 1 + usize::from(has_engine))?;
-    if !has_engine {
-        let (started, control) = start(enforcer, caller, launch, parent)?;
-        return Ok(vec![Response::with_socket(Reply::Started(started), control)]);
-    }
+    let has_engine = launch.is_engine && launch.sealed.engine.is_some();
+    let servers: Vec<_> = launch.sealed.server_rights.keys().cloned().collect();
+    let parts: Vec<_> = has_engine.then_some(None).into_iter().chain(servers.iter().cloned().map(Some)).collect();
+    // All are counted now. Otherwise each retry would start a run only to find that its engine has no room.
+    admission::check_run_count(&lock(&enforcer.live), caller.peer.uid, 1 + parts.len())?;
 
     // The command runs in the engine, so the engine is the one that gets the pty.
-    let terminal = std::mem::take(&mut launch.terminal);
+    let terminal = has_engine && std::mem::take(&mut launch.terminal);
     let (started, control) = start(enforcer, caller, launch, parent)?;
-    let ended = || Error::new("the run ended before its engine started");
-    let run = enforcer.record(started.run).ok_or_else(ended)?;
-    let engine = Launch {
-        sealed: run.sealed.for_engine().ok_or_else(ended)?,
-        tier: run.tier,
-        command: run.command.clone(),
-        scope: run.scope.clone(),
-        agent: run.agent.clone(),
-        terminal,
-        is_engine: false,
-    };
-    let (engine_started, engine_control) = start(enforcer, caller, engine, Some(ParentLink::of_engine(run)))?;
-    Ok(vec![
-        Response::with_socket(Reply::Started(Started { has_engine: true, ..started }), control),
-        Response::with_socket(Reply::Started(engine_started), engine_control),
-    ])
+    let id = started.run;
+    let mut responses =
+        vec![Response::with_socket(Reply::Started(Started { has_engine, servers, ..started }), control)];
+    for server in parts {
+        let ended = || Error::new("the run ended before all its sandboxes had started");
+        let run = enforcer.record(id).ok_or_else(ended)?;
+        let (sealed, command) = match &server {
+            Some(name) => (run.sealed.for_server(name), run.sealed.servers.get(name).map(ToolServer::command)),
+            None => (run.sealed.for_engine(), Some(run.command.as_slice())),
+        };
+        let part = Launch {
+            sealed: sealed.ok_or_else(ended)?,
+            tier: run.tier,
+            command: command.unwrap_or_default().into(),
+            scope: run.scope.clone(),
+            agent: run.agent.clone(),
+            terminal: terminal && server.is_none(),
+            is_engine: false,
+        };
+        let (started, control) = start(enforcer, caller, part, Some(ParentLink::of_part(run, server)))?;
+        responses.push(Response::with_socket(Reply::Started(started), control));
+    }
+    Ok(responses)
 }
 
 /// Starts one run. Returns the reply for the caller, and the caller's end of its socket to the worker.
@@ -137,6 +143,10 @@ fn start(
     if let Some(BpfSandbox { kernel, cgroup }) = bpf {
         let mounts = Mounts::parse(&mountinfo).map_err(Error::wrap)?;
         let compiled = enforcer.automata.compile(&sealed, &mounts).map_err(Error::wrap)?;
+        if !sealed.switches.is_empty() {
+            let parent = parent.as_ref().and_then(ParentLink::cgroup_id);
+            lock(&kernel.switches).add(cgroup.id, parent, sealed.switches.len())?;
+        }
         kernel.confine(cgroup.id, worker.pid, &compiled)?;
     }
 
@@ -165,6 +175,8 @@ fn start(
         gateway: gateway.clone(),
         default_limits,
         added_floor: Vec::new(),
+        server: parent.as_ref().and_then(|parent| parent.server.clone()),
+        last_serial: 0,
     };
     let logged = register(enforcer, caller, record, private_directories, parent)?;
     guard.is_handed_over = true;
@@ -174,7 +186,10 @@ fn start(
     wait_until_logged(enforcer, &logged)?;
     wire::send(&worker.socket, &()).context("cannot release the worker")?;
     receive_report::<()>(worker)?;
-    Ok((Started { run: id, not_enforced, gateway, child_manifest, has_engine: false }, callers_end))
+    Ok((
+        Started { run: id, not_enforced, gateway, child_manifest, has_engine: false, servers: Vec::new() },
+        callers_end,
+    ))
 }
 
 /// The kernel objects of a run of the bpf tier.
@@ -264,6 +279,7 @@ fn register(
                 until_nanos: u64::MAX,
                 from_parent: true,
                 revoked: false,
+                serial: 0,
             });
             grants::check_newest_grant(enforcer, &mut record, now)?;
             grants::install_tables(enforcer, &record)?;

@@ -22,10 +22,10 @@ pub(crate) fn descendants(live: &LiveRuns, id: RunId) -> impl Iterator<Item = &A
     live.values().filter(move |run| ancestors(live, run).any(|ancestor| ancestor.id == id))
 }
 
-/// Counts `child` against the budget of each of its ancestors. An engine is not counted. The caller must hold the lock
-/// on `live`, which also guards the files that hold the counts.
+/// Counts `child` against the budget of each of its ancestors. An engine or a server is not counted. The caller must
+/// hold the lock on `live`, which also guards the files that hold the counts.
 pub(crate) fn charge_child(live: &LiveRuns, child: &RunRecord, home: &Home) -> Result<()> {
-    if child.is_engine() {
+    if child.is_part_of_parent() {
         return Ok(());
     }
     for ancestor in ancestors(live, child) {
@@ -38,7 +38,7 @@ pub(crate) fn charge_child(live: &LiveRuns, child: &RunRecord, home: &Home) -> R
 /// Reverses [`charge_child`] for a child that ended before it got its command, so that retrying after a restart of the
 /// services costs no budget. The caller must hold the lock on `live`.
 pub(crate) fn refund_child(live: &LiveRuns, child: &RunRecord, home: &Home) -> Result<()> {
-    if child.is_engine() {
+    if child.is_part_of_parent() {
         return Ok(());
     }
     for ancestor in ancestors(live, child) {

@@ -120,7 +120,7 @@ fn handle_from_run(
     check_caller_waits(caller.connection)?;
     log_if_refused(enforcer, caller, Some(parent.id), Attempt::new(&spawn.command, &spawn.workspace), || {
         let (launch, parent) = children::prepare(enforcer, &caller.peer, parent, spawn)?;
-        launch::start_with_engine(enforcer, caller, launch, Some(parent))
+        launch::start_all_sandboxes(enforcer, caller, launch, Some(parent))
     })
 }
 
@@ -157,7 +157,7 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
         Request::Launch(launch) => {
             log_if_refused(enforcer, caller, None, Attempt::new(&launch.command, &launch.sealed.workspace), || {
                 caller_view::check(peer, &launch.sealed)?;
-                launch::start_with_engine(enforcer, caller, *launch, None)
+                launch::start_all_sandboxes(enforcer, caller, *launch, None)
             })
         }
         Request::ReportRefusal { attempt, reason } => {

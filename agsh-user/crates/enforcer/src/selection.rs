@@ -49,7 +49,7 @@ impl Selection {
         let mut is_full = false;
         self.in_order = ring.read(|position, bytes| {
             if let Some((record, event)) = parse(position, bytes)
-                && self.ahead.get(&record.run).is_none_or(|&sent| sent < position)
+                && self.ahead.get(&record.cgroup_id()).is_none_or(|&sent| sent < position)
             {
                 denials += usize::from(record.flags & Record::DENIED != 0);
                 batch.events.push(event());
@@ -69,9 +69,9 @@ impl Selection {
         let mut waiting: BTreeMap<u64, Vec<RawEvent>> = awaited.iter().map(|&run| (run, Vec::new())).collect();
         let end = ring.read(|position, bytes| {
             if let Some((record, event)) = parse(position, bytes)
-                && let Some(events) = waiting.get_mut(&record.run)
+                && let Some(events) = waiting.get_mut(&record.cgroup_id())
                 && events.len() <= MAX_AHEAD
-                && !self.has_reached(Some(record.run), position)
+                && !self.has_reached(Some(record.cgroup_id()), position)
             {
                 events.push(event());
             }

@@ -5,11 +5,13 @@ use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_bpf::Kernel;
-use agsh_ipc::batch::Counters;
+use agsh_common::layers::SwitchState;
+use agsh_ipc::batch::{Counters, Thrown};
 use agsh_ipc::ending::{Ending, Reason, record_ending};
 use agsh_ipc::launch::Reply;
 use agsh_ipc::limit::Limit;
@@ -19,6 +21,7 @@ use agsh_sys::wire;
 use nix::sys::signal::Signal;
 use nix::sys::statvfs::fstatvfs;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use crate::live_runs::{self, LiveRuns};
 use crate::{pause, runtime};
@@ -37,6 +40,8 @@ pub(crate) struct WatchedRun {
     pub has_run_an_engine: bool,
     /// The counters that the current broker was last sent.
     pub sent_counters: Counters,
+    /// A bit for each switch that the current broker knows to be thrown.
+    pub sent_switches: u8,
     /// The connection of the request that started the run. The request's thread holds the lock until it has replied.
     caller: Option<Arc<Mutex<UnixStream>>>,
     /// Why the enforcer killed the run, if it did.
@@ -70,6 +75,7 @@ impl WatchedRun {
             is_logged: false,
             has_run_an_engine: false,
             sent_counters: Counters::default(),
+            sent_switches: 0,
             caller: None,
             kill_reason: None,
             private_directories: Vec::new(),
@@ -133,6 +139,30 @@ impl WatchedRun {
         Some(counters)
     }
 
+    /// Returns the run's own switches that are thrown and were not sent yet, and marks them as sent.
+    pub(crate) fn take_thrown_switches(&mut self, kernel: &Kernel) -> Vec<Thrown> {
+        /// How many milliseconds to wait for the hook that is just writing down the cause.
+        const MAX_WAITS: usize = 20;
+        let mut thrown = Vec::new();
+        let Some(cgroup_id) = self.record.cgroup_id else { return thrown };
+        let sent = self.sent_switches;
+        for index in (0..self.record.sealed.switches.len()).filter(|index| sent >> index & 1 == 0) {
+            let read = || lock(&kernel.switches).own(cgroup_id, index);
+            if read().is_none_or(|state| state.is_thrown == 0) {
+                continue;
+            }
+            let described = (0..MAX_WAITS).find_map(|waits| {
+                std::thread::sleep(Duration::from_millis(waits.min(1) as u64));
+                read().filter(|state| state.is_described != 0)
+            });
+            let state = described.unwrap_or_else(SwitchState::new_zeroed);
+            let name = state.name.get(..state.record.name_len.into()).unwrap_or_default();
+            thrown.push(Thrown { run: self.record.id, index, cause: [state.record.as_bytes(), name].concat().into() });
+            self.sent_switches |= 1 << index;
+        }
+        thrown
+    }
+
     fn read_counters(&mut self, kernel: Option<&Kernel>) -> Option<Counters> {
         let mut counters = Counters::default();
         if let Some(cgroup_id) = self.record.cgroup_id {
@@ -155,8 +185,9 @@ impl WatchedRun {
     pub(crate) fn ending(&self, home: &Home) -> Ending {
         let reason = self.kill_reason.unwrap_or(Reason::Unknown);
         let own = runtime::read_ending(home, self.record.id).unwrap_or(Ending { reason, exit_code: None });
-        // An engine shares its parent's caller and time limit, so one that was killed gets its parent's ending.
-        if self.record.is_engine()
+        // An engine or a server shares its parent's caller and time limit, so one that was killed gets its parent's
+        // ending.
+        if self.record.is_part_of_parent()
             && own.reason == Reason::Killed
             && let Some(parent) = self.record.parent_id()
             && let Some(parents_ending) = runtime::read_ending(home, parent)

@@ -40,6 +40,8 @@ pub struct Batch {
     pub refused: Vec<Refused>,
     /// The latest signature on the log, if this broker has not been sent it.
     pub signed: Option<SignedHead>,
+    /// The switches that are thrown in the kernel, and that this broker has not been told of.
+    pub thrown: Vec<Thrown>,
     /// Identifies the ring buffer that the events came from. A new ring buffer starts its positions again.
     pub ring: u64,
     /// The next events of the ring buffer, in order.
@@ -55,6 +57,15 @@ pub struct Batch {
     /// each [`FromBroker::Sync`] whose events have all been sent.
     pub answers: Vec<(u64, Answer)>,
     pub kind: BatchKind,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Thrown {
+    /// The topmost run that has the switch.
+    pub run: RunId,
+    pub index: usize,
+    /// The record and the name of the event that threw it. The record is all zeros if that is not known.
+    pub cause: ByteBuf,
 }
 
 /// The text is empty, except in the answer to [`FromBroker::SignStatement`].
@@ -159,6 +170,8 @@ pub enum Change {
     Add(Grant),
     /// Ends the grant with this id now.
     End(String),
+    /// Throws the switch with this index, for the run and all that share it.
+    Throw(usize),
 }
 
 /// Asks the enforcer to let a run reach the addresses that a host name of its manifest resolved to.

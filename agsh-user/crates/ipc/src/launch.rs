@@ -145,4 +145,7 @@ pub struct Started {
     pub child_manifest: Option<(Box<SealedManifest>, Tier)>,
     /// Whether a second [`Reply::Started`] follows, for the engine's sandbox, in which the command is to run.
     pub has_engine: bool,
+    /// The local servers. After the engine's, one more [`Reply::Started`] follows for the sandbox of each.
+    #[serde(default)]
+    pub servers: Vec<String>,
 }

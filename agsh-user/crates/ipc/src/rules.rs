@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use agsh_base::error::{Context as _, Error, Result};
-use agsh_policy::{Evaluator, Limits, Repository, SealedManifest, StandIn};
+use agsh_policy::{Evaluator, Limits, ProgramRule, Repository, SealedManifest, StandIn};
 use agsh_sys::wire;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -20,6 +20,7 @@ pub struct Rules {
     pub repository: Option<(Repository, String)>,
     pub stand_ins: Vec<StandIn>,
     pub has_private_tmp: bool,
+    pub programs: Vec<ProgramRule>,
     sealed: ByteBuf,
     #[serde(skip)]
     evaluator: OnceLock<Result<Evaluator>>,
@@ -35,6 +36,7 @@ impl Rules {
             repository: sealed.survey.repositories.first().map(|first| (first.clone(), sealed.survey.ignored.clone())),
             stand_ins: sealed.survey.stand_ins.clone(),
             has_private_tmp: sealed.private.iter().any(|directory| directory == "/tmp"),
+            programs: sealed.programs.clone(),
             sealed: wire::pack(sealed).context("cannot encode the sealed manifest")?.into(),
             evaluator: OnceLock::new(),
         })

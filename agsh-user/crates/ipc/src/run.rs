@@ -17,7 +17,8 @@ use crate::limit::DefaultLimits;
 /// The prefix of the first entry of `not_enforced`, for a run of the Landlock tier that has no mount namespace.
 pub const NO_NAMESPACE: &str = "this host allows no user namespace";
 
-/// What is shown in place of the tier for a run that only observes its manifest, so that nobody takes it for protection.
+/// What is shown in place of the tier for a run that only observes its manifest, so that nobody takes it for
+/// protection.
 pub const OBSERVING: &str = "bpf-observe";
 
 /// A run's id. It is written as twelve hex digits, so it is safe to use in a path.
@@ -206,6 +207,12 @@ pub struct RunRecord {
     /// The lists that the host's floor has gained since the run started.
     #[serde(default)]
     pub added_floor: Vec<List>,
+    /// If the run is the sandbox of one of its parent's servers, that server's name.
+    #[serde(default)]
+    pub server: Option<String>,
+    /// The serial number of the latest approval for one command.
+    #[serde(default)]
+    pub last_serial: u32,
 }
 
 impl RunRecord {
@@ -213,6 +220,11 @@ impl RunRecord {
 
     pub fn is_engine(&self) -> bool {
         self.parent.is_some_and(|parent| parent.is_engine)
+    }
+
+    /// Whether the run is a further sandbox of its parent, for the engine or a server, and so is no child.
+    pub fn is_part_of_parent(&self) -> bool {
+        self.is_engine() || self.server.is_some()
     }
 
     pub fn enforcement(&self) -> &'static str {
@@ -239,8 +251,15 @@ impl RunRecord {
         }
     }
 
-    /// Returns the grants that are in force at `nanos`, a time of `CLOCK_BOOTTIME`.
+    /// Returns the grants that are in force for the whole run at `nanos`, a time of `CLOCK_BOOTTIME`.
     pub fn grants_at(&self, nanos: u64) -> Vec<&Grant> {
-        self.grants.iter().filter(|grant| grant.holds_at(nanos)).collect()
+        self.grants.iter().filter(|grant| grant.holds_at(nanos) && grant.reaches(0)).collect()
+    }
+
+    /// Returns the grants that give one command more rights at `nanos`.
+    pub fn command_grants_at(&self, nanos: u64) -> impl Iterator<Item = &Grant> {
+        self.grants
+            .iter()
+            .filter(move |grant| grant.holds_at(nanos) && !grant.reaches(0) && grant.requested.has_rights())
     }
 }

@@ -1,9 +1,12 @@
 //! The messages between a worker and the broker. A worker keeps running through upgrades of the services, so these
 //! messages may gain variants and optional fields, but must not change in any other way.
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 
 use crate::changes;
+use crate::commands::Ticket;
 use crate::details::{Edit, Exec, FollowRequest, Program, ReadRange, Search, SearchScope, SocketJob};
 
 /// The most background jobs that may run at once. Each has a thread, a subreaper process and an output buffer, which
@@ -91,6 +94,23 @@ pub enum Job {
     /// Finds the process of the run that holds the socket with this inode number. The reply carries a pidfd of it and,
     /// if it belongs to a command that the run's own command started, a pidfd of that.
     FindSocket(u64),
+    /// Waits until a command with a higher id is held, or an approved one has ended that is not in `ended`.
+    WatchCommands {
+        after: u64,
+        ended: Vec<u32>,
+    },
+    /// Replaces the tickets. The result is the ids of the commands that are still held.
+    ApproveCommands(Vec<Ticket>),
+    /// Fails the start of a held command.
+    RefuseCommand(u64),
+    /// Starts an MCP server. The reply carries the pipes of its standard input, output and error, and a socket whose
+    /// closing ends it.
+    StartServer(Program),
+    /// For the Landlock tier. It has the cause of each switch that is thrown. The result has the index of each further
+    /// switch that a verb's read has thrown, with the path.
+    SyncSwitches(Vec<Option<String>>),
+    /// Like [`SocketJob::Lend`], for a process with these marks.
+    LendMarked(Vec<SocketAddr>, u32),
 }
 
 impl Job {
@@ -115,22 +135,13 @@ pub enum Reply<T> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct SocketHolder {
-    pub name: String,
-    /// As in [`Done`].
-    pub origin: u32,
-    /// The worker's thread that started the process's topmost ancestor.
-    pub thread: u32,
-}
-
-#[derive(Serialize, Deserialize)]
 pub struct Done<T> {
     /// The origin in the kernel's events for this job, by which the broker finds the job's denials.
     pub origin: u32,
     pub result: Result<T, Failure>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     /// What could not be done, to what, and why.
     pub message: String,

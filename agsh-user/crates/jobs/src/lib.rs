@@ -5,6 +5,7 @@
 
 pub mod binary;
 pub mod changes;
+pub mod commands;
 pub mod details;
 #[cfg(test)]
 mod fuzz;

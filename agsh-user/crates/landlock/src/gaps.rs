@@ -47,6 +47,7 @@ pub fn list(
     let mounted = mounted.as_ref().ok();
     gaps.check_denies(&rules, granted, mounted);
     gaps.check_grants(granted);
+    gaps.check_layers(sealed);
     gaps.check_addresses(abi, sealed, ports);
     gaps.check_unix_sockets(abi, &rules, mounted.is_some());
     gaps.check_host_isolation(abi, sealed, granted, mounted);
@@ -85,6 +86,18 @@ impl Gaps {
         if mounted.is_none() {
             self.add("file metadata: modes, times and attributes can be changed wherever the user could change them");
         }
+    }
+
+    fn check_layers(&mut self, sealed: &SealedManifest) {
+        let programs = sealed.programs.iter().filter(|rule| !rule.loss.is_empty());
+        self.add_combined(
+            programs.map(|rule| (rule.origin.clone(), "programs".into())),
+            "a program keeps the run's rights, and loses only the variables that hold secrets",
+        );
+        self.add_combined(
+            sealed.switches.iter().map(|switch| (switch.origin.clone(), "after".into())),
+            "what a program reads or reaches directly throws no switch, and one that is running loses only the proxy",
+        );
     }
 
     fn check_grants(&mut self, granted: &Granted) {

@@ -45,6 +45,8 @@ pub trait BrokerClient {
 pub struct Ended {
     /// The run, followed by its engine if it has one.
     pub runs: Vec<RunId>,
+    /// The sandbox of each local server, with the server's name.
+    pub servers: Vec<(RunId, String)>,
     pub limits: Limits,
     pub is_observing: bool,
     pub ending: Option<Ending>,

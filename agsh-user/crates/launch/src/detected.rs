@@ -5,9 +5,10 @@ use std::path::Path;
 
 use agsh_agents::{Agent, Login};
 use agsh_base::error::describe;
+use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_manifest::{CACHE_VARIABLE, Files};
-use agsh_policy::Body;
+use agsh_policy::{Body, ServerSpec, Source};
 use agsh_project::amend::ManifestFile;
 use agsh_project::keys::{self, Keys};
 use agsh_project::registries::{self, Token};
@@ -30,7 +31,7 @@ pub(crate) struct Detected {
 
 impl Detected {
     /// Adds the rules to `files`. It changes nothing that a run uses.
-    pub(crate) fn add_to(files: &mut Files, project: Project) -> anyhow::Result<Self> {
+    pub(crate) fn add_to(files: &mut Files, project: Project, home: &Home) -> anyhow::Result<Self> {
         let wants = |name: &str| files.bodies().any(|body| body.detect.iter().any(|listed| listed == name));
         let mut detected = Self { has_caches: wants("caches") || wants("registries"), ..Self::default() };
         let mut added = Vec::new();
@@ -49,8 +50,7 @@ impl Detected {
             }
         }
         if wants("registries") {
-            let roles = files.roles.iter().filter_map(|(source, _)| Path::new(source.name()).file_stem()?.to_str());
-            let found = registries::find(&project, &roles.collect::<Vec<_>>())?;
+            let found = registries::find(&project, &role_names(&files.roles), Some(&project.cache()?))?;
             added.push(found.rules.into_role("your package managers' settings")?);
             detected.cache_files.extend(found.files);
             detected.tokens = found.tokens;
@@ -84,8 +84,38 @@ impl Detected {
                 *value = value.replace(CACHE_VARIABLE, &text::from_os(&cache));
             }
         }
+        for (name, own) in files.of_servers(home)? {
+            added.extend(detected.for_server(name, &own.files, &project)?);
+        }
         files.roles.extend(added);
         Ok(Self { project: Some(project), ..detected })
+    }
+
+    /// Returns the roles that give a server what its own `files` detect. It gets nothing from the project's cache,
+    /// which the run can write.
+    fn for_server(
+        &mut self,
+        name: &str,
+        files: &[(Source, Body)],
+        project: &Project,
+    ) -> anyhow::Result<Vec<(Source, Body)>> {
+        let wants = |name: &str| files.iter().any(|(_, body)| body.detect.iter().any(|listed| listed == name));
+        let mut added = Vec::new();
+        if wants("programs") {
+            added.push(programs::rules(project).into_role("your PATH")?);
+        }
+        if wants("registries") {
+            let mut found = registries::find(project, &role_names(files), None)?;
+            added.push(found.rules.into_role("your package managers' settings")?);
+            found.tokens.retain(|token| self.tokens.iter().all(|known| known.name != token.name));
+            self.tokens.extend(found.tokens);
+            self.warnings.extend(found.warnings);
+        }
+        let as_table = |(source, rights)| {
+            let spec = ServerSpec { name: name.into(), origin: format!("the server {name}"), ..ServerSpec::default() };
+            (source, Body { servers: vec![(spec, rights)], ..Body::default() })
+        };
+        Ok(added.into_iter().map(as_table).collect())
     }
 
     /// Creates the directories and files that the added rules name.
@@ -103,4 +133,8 @@ impl Detected {
         let of_agents = self.agents.iter_mut().flat_map(|agent| std::mem::take(&mut agent.logins));
         of_agents.chain(self.tokens.drain(..).map(Login::from)).collect()
     }
+}
+
+fn role_names(files: &[(Source, Body)]) -> Vec<&str> {
+    files.iter().filter_map(|(source, _)| Path::new(source.name()).file_stem()?.to_str()).collect()
 }

@@ -210,16 +210,17 @@ impl PolicyFlags {
         };
         let mut files = Files { observing: self.observing, ..Files::load(&request, home)? };
         let mut detected = Detected::default();
-        if files.bodies().any(|body| body.is_agent || !body.detect.is_empty()) {
+        if files.bodies().any(|body| body.is_agent || !body.detect.is_empty() || !body.servers.is_empty()) {
             let variables =
                 std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
             // Under sudo the variables may be root's. `PATH` is still where the caller finds programs.
             let variables =
                 variables.filter(|(name, _)| sources.caller == user.uid || !name.starts_with("XDG_")).collect();
-            let home = tilde.canonicalize().unwrap_or_else(|_| tilde.clone());
+            let own_home = tilde.canonicalize().unwrap_or_else(|_| tilde.clone());
             detected = Detected::add_to(
                 &mut files,
-                Project { workspace: workspace.clone(), home, config: config.clone(), variables },
+                Project { workspace: workspace.clone(), home: own_home, config: config.clone(), variables },
+                home,
             )?;
         }
         if !self.allow.is_empty() {

@@ -4,18 +4,19 @@ use std::path::Path;
 
 use agsh_base::home::Home;
 use agsh_common::rights::Rights;
+use agsh_host::Host;
 use agsh_ipc::launch::Spawn;
 use agsh_ipc::run::Tier;
 use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
-use agsh_policy::host::denies_at_least;
 use agsh_policy::subset::{above_parent_error, cite_verb, find_counterexample, is_built_in_grant, without_trust_grant};
 use agsh_policy::{
-    Effect, Evaluator, Grant, Host, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, linked, links,
+    Effect, Evaluator, Grant, HttpRule, Kind, List, RequestedRights, SealedManifest, Site, Source, denies_at_least,
+    linked, links,
 };
 
 use crate::files::{Files, Request};
-use crate::seal;
+use crate::{seal, servers};
 
 /// The maximum number of a child's rules that may depend on its parent's grants. Finding each such rule costs one
 /// comparison of the two manifests.
@@ -33,6 +34,8 @@ pub(crate) fn fit(
 ) -> Result<Option<RequestedRights>, Error> {
     child.take_repositories_of(parent)?;
     inherit(child, parent, home);
+    let held = parent.widened(grants.iter().map(|grant| &grant.requested));
+    servers::fit(child, parent)?;
     linked::keep_within(child, |path, rights| {
         hits(parent, path).iter().fold(Effect::default(), |sum, hit| sum | hit.effect).declared().contains(rights)
     });
@@ -43,7 +46,6 @@ pub(crate) fn fit(
         });
         child.engine = Some(Box::new(fitted?));
     }
-    let held = parent.widened(grants.iter().map(|grant| &grant.requested));
     if let Some(counterexample) = find_counterexample(&without_trust_grant(child), &held)? {
         return Err(above_parent_error(counterexample));
     }
@@ -103,6 +105,11 @@ fn inherit(child: &mut SealedManifest, parent: &SealedManifest, home: &Home) {
         }
     }
     child.survey.inherit(parent);
+    // The parent's come first and in their order, since a switch is shared with the parent by its position.
+    child.programs.retain(|own| parent.programs.iter().all(|held| held.written() != own.written()));
+    child.programs.splice(..0, parent.programs.iter().cloned());
+    child.switches.retain(|own| parent.switches.iter().all(|held| held.written() != own.written()));
+    child.switches.splice(..0, parent.switches.iter().cloned());
     // The origins of a secret can change, so no deny list names them. The child inherits those HTTP rules instead, with
     // no methods, so that they grant nothing.
     child.http.extend(parent.http.iter().filter(|rule| rule.site == Site::OfSecret).map(HttpRule::without_methods));

@@ -1,5 +1,6 @@
 //! The request to seal a manifest, and the parsed files that it names.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use agsh_base::home::Home;
@@ -50,6 +51,19 @@ impl Files {
 
     pub fn bodies(&self) -> impl Iterator<Item = &Body> {
         self.roles.iter().chain(&self.manifest).map(|(_, body)| body)
+    }
+
+    /// Returns each local server's name, with the files that give it its rights: its tables, each after its roles.
+    pub fn of_servers(&self, home: &Home) -> Result<BTreeMap<&str, Roles>, Error> {
+        let mut servers = BTreeMap::<&str, Roles>::new();
+        for (source, body) in self.roles.iter().chain(&self.manifest) {
+            for (spec, rights) in &body.servers {
+                let roles = servers.entry(&spec.name).or_default();
+                roles.add_extended(source, rights, home)?;
+                roles.files.push((source.clone(), rights.clone()));
+            }
+        }
+        Ok(servers)
     }
 
     /// The strictest limit of the roles applies, unless the manifest sets its own.

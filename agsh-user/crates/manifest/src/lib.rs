@@ -11,6 +11,7 @@ pub mod guards;
 pub mod query;
 pub mod redacted;
 pub mod seal;
+pub mod servers;
 #[cfg(test)]
 mod tests;
 

@@ -1,14 +1,18 @@
 //! Describes one access that a run attempted, in a form that can be evaluated against any manifest.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_policy::address::{parse_destination, parse_request};
 use agsh_policy::decision::kind_granting;
+use agsh_policy::error::Error;
 use agsh_policy::http::parse_method;
-use agsh_policy::{Access, Decision, Endpoint, Evaluator, HostName, Kind, NO_RULE, SealedManifest, Target};
+use agsh_policy::{
+    Access, Decision, Endpoint, Evaluator, Gate, HostName, Invocation, Kind, NO_RULE, Origin, ProgramRule, Ruling,
+    SealedManifest, Subject, Target, split_tool_verb,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AccessQuery {
@@ -22,6 +26,8 @@ pub enum AccessQuery {
     Lookup(String),
     /// An HTTP method and a URL.
     Request(String, String),
+    /// The start of a program, with its path and its words. Only `ask` and `refuse` of `[[programs]]` decide on it.
+    Command(String, Vec<String>),
 }
 
 impl fmt::Display for AccessQuery {
@@ -36,6 +42,7 @@ impl fmt::Display for AccessQuery {
             Self::Connect(target) => write!(formatter, "connect {target}"),
             Self::Listen(target) => write!(formatter, "listen {target}"),
             Self::Lookup(name) => write!(formatter, "look up {name}"),
+            Self::Command(_, words) => write!(formatter, "start {}", text::command_line(words)),
             Self::Request(method, url) => write!(formatter, "{method} {url}"),
         }
     }
@@ -46,6 +53,7 @@ impl fmt::Display for AccessQuery {
 pub fn decide(evaluator: &Evaluator, query: &AccessQuery, original: &SealedManifest) -> Result<Decision, String> {
     Ok(match query {
         AccessQuery::Verb(verb) => decide_verb(evaluator, verb),
+        AccessQuery::Command(program, words) => decide_command(evaluator.sealed(), program, words),
         AccessQuery::Path(path, need) => match evaluator.sealed().private_dir_of(path) {
             Some(dir) if original.private_dir_of(path).is_none() => evaluator.decide_hidden(path, dir, *need),
             _ => evaluator.decide_aliased(path, &[], *need),
@@ -66,20 +74,71 @@ pub fn decide(evaluator: &Evaluator, query: &AccessQuery, original: &SealedManif
 }
 
 fn decide_verb(evaluator: &Evaluator, verb: &str) -> Decision {
-    let allowed = evaluator.sealed().verbs.iter().any(|held| held == verb);
-    Decision {
-        allowed,
-        operation: "call",
-        target: verb.into(),
-        rule: if allowed { "verbs" } else { NO_RULE }.into(),
-        by_deny: false,
-        reason: None,
-        floor: false,
-        guard: false,
-        quiet: false,
-        suggestion: (!allowed).then(|| format!("verbs = [\"{verb}\"]")),
-        request: None,
-        message: String::new(),
-        finding: None,
+    let sealed = evaluator.sealed();
+    let server = split_tool_verb(verb).and_then(|(name, tool)| Some((name, tool, sealed.servers.get(name)?)));
+    if !sealed.has_verb(verb) {
+        let line = match server {
+            Some((name, tool, _)) => format!("servers.{name}.tools = [\"{tool}\"]"),
+            None => format!("verbs = [\"{verb}\"]"),
+        };
+        let message = format!("agsh denied call of {verb}: {NO_RULE}. To allow it, add {line} to the manifest.");
+        let denial = Decision::new(false, "call", verb.into(), NO_RULE.into());
+        return Decision { message: text::printable(&message), suggestion: Some(line), ..denial };
     }
+    if let Err(denial) = evaluator.check_verb(verb, |_| false) {
+        return *denial;
+    }
+    let rule = server.map_or("verbs".into(), |(name, _, server)| format!("{}: servers.{name}", server.origin));
+    let message = text::printable(&format!("agsh allows call of {verb}: {rule}."));
+    Decision { message, ..Decision::new(true, "call", verb.into(), rule) }
+}
+
+/// Returns what the rules of `[[programs]]` make of a command. Each variable has the form `NAME=value`.
+pub fn rule_on(sealed: &SealedManifest, program: &str, words: &[String], variables: &[String], cwd: &Path) -> Ruling {
+    let bytes = |all: &[String]| all.iter().map(|word| word.as_bytes().to_vec()).collect::<Vec<_>>();
+    let command = Invocation {
+        program: program.as_bytes(),
+        argv: &bytes(words),
+        variables: &bytes(variables),
+        cwd: &|| Some(cwd.into()),
+    };
+    ProgramRule::rule_on(&sealed.programs, &command)
+}
+
+fn decide_command(sealed: &SealedManifest, program: &str, words: &[String]) -> Decision {
+    let command = text::command_line(words);
+    let Some((gate, index)) = rule_on(sealed, program, words, &[], &sealed.workspace).gate else {
+        return Decision::new(true, "exec", command, "programs".into());
+    };
+    let rule = sealed.programs[index].cite();
+    let finding = if gate == Gate::Ask { "asks a person before it starts" } else { "refuses" };
+    Decision {
+        message: text::printable(&format!("agsh {finding} {command}: {rule}.")),
+        by_deny: true,
+        ..Decision::new(false, "exec", command, rule)
+    }
+}
+
+/// Returns a bit for each switch that `query` throws if it is allowed.
+pub fn throws(sealed: &SealedManifest, query: &AccessQuery) -> u8 {
+    sealed.switches_that(|switch| match query {
+        AccessQuery::Verb(verb) => switch.is_thrown_by_calling(verb),
+        AccessQuery::Path(path, need) => {
+            need.intersects(Rights::READ | Rights::MAP | Rights::EXEC)
+                && switch.is_thrown_by_reading(&Subject::path(path))
+                && !path.is_dir()
+        }
+        AccessQuery::Connect(target) => parse_destination(target)
+            .is_ok_and(|(_, host, port)| switch.is_thrown_by_connecting(&Origin { host, port, secure: false })),
+        AccessQuery::Request(method, url) => {
+            Target::parse(url).is_ok_and(|target| switch.is_thrown_by_request(method, &target))
+        }
+        _ => false,
+    })
+}
+
+/// Returns `evaluator` for a process with these layers of `[[programs]]`, once the switches in `thrown` are thrown.
+pub fn narrowed(evaluator: &Evaluator, programs: u8, thrown: u8) -> Result<Evaluator, Error> {
+    let cause = |index: usize| (thrown >> index & 1 != 0).then(|| "its switch was thrown".to_owned());
+    evaluator.narrowed(programs, &(0..evaluator.sealed().switches.len()).map(cause).collect::<Vec<_>>())
 }

@@ -48,7 +48,19 @@ fn redact(sealed: &SealedManifest, form: &mut Value) {
             *value = REDACTED.into();
         }
     }
-    for key in ["http", "model"] {
+    for (_, server) in form.get_mut("servers").and_then(Value::as_object_mut).into_iter().flatten() {
+        if let Some(rights) = server.get_mut("sandbox") {
+            redact(sealed, rights);
+        }
+        if let Some(words) = server.get_mut("command") {
+            let given: Vec<String> = serde_json::from_value(words.take()).unwrap_or_default();
+            *words = find::redact_command(&given, |_| Vec::new()).into();
+        }
+        if let Some(url) = server.get_mut("url") {
+            *url = find::redact(url.as_str().unwrap_or_default(), Source::Name).into();
+        }
+    }
+    for key in ["http", "model", "registries", "agent"] {
         for line in form.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten() {
             *line = find::redact(line.as_str().unwrap_or_default(), Source::Name).into();
         }

@@ -1,6 +1,5 @@
 //! Seals a manifest: merges it with its roles, the floor and the guards, and resolves its paths as the run's user.
 
-use agsh_policy::verbs;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -8,17 +7,19 @@ use agsh_base::home::{Home, USER_CONFIG};
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_git::repository;
+use agsh_host::Host;
+use agsh_policy::command::Word;
 use agsh_policy::error::Error;
 use agsh_policy::http::placeholder;
 use agsh_policy::links::real_path;
 use agsh_policy::{
-    Author, Body, Evaluator, Host, HttpRule, Kind, Limits, Links, List, Observing, PathVariables, Pattern, Roles, Rule,
-    SealedManifest, Source, Survey, linked, validate,
+    Author, Body, Evaluator, HttpRule, Kind, Limits, Links, List, Observing, PathVariables, Pattern, Place, Roles,
+    Rule, SealedManifest, Source, Survey, linked, resolve_layers, split_tool_verb, validate, verbs,
 };
 use agsh_sys::path::normalize;
 
 use crate::files::{CACHE_VARIABLE, Files, Request};
-use crate::guards;
+use crate::{guards, servers};
 
 /// Seals a manifest, and returns it with its warnings.
 pub fn seal(request: &Request, home: &Home) -> Result<(SealedManifest, Vec<String>), Error> {
@@ -38,6 +39,20 @@ pub fn seal_files(
     let observing = files.observing;
     let files: Vec<_> = files.roles.into_iter().chain(files.manifest).collect();
     let (mut sealed, mut warnings) = resolve(request, &files, limits, &host, home, offered, observing)?;
+    // Only a child is offered verbs, and only a child can use a server that it does not define.
+    if offered.is_none() {
+        servers::check_defined(&sealed.servers)?;
+    }
+    for (name, server) in sealed.servers.iter_mut().filter(|(_, server)| matches!(server.place, Place::Local(_))) {
+        let files = server_files(&files, name, home)?;
+        let (rights, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]), observing)?;
+        server.uses_secret = rights.acts_with_a_secret();
+        sealed.server_rights.insert(name.clone(), rights);
+        warnings.extend(more.into_iter().filter(|warning| !warnings.contains(warning)).collect::<Vec<_>>());
+    }
+    if offered.is_none() {
+        servers::check_code(&sealed)?;
+    }
     if let Some(files) = engine_files(&files, &sealed, home)? {
         let (mut engine, more) = resolve(request, &files, sealed.limits.clone(), &host, home, Some(&[]), observing)?;
         engine.env_set = sealed.env_set.clone().into_iter().chain(engine.env_set).collect();
@@ -90,8 +105,11 @@ fn resolve(
     lists.extend(host.own_grants(home));
     // A guard covers the usual place of the user's configuration.
     let moved_config = home.user_config.iter().filter(|config| **config != tilde.join(USER_CONFIG));
-    lists
-        .push(protect_policy_files(files, &request.chosen_by.iter().chain(moved_config).cloned().collect::<Vec<_>>())?);
+    let servers = servers::merge(files, &workspace, &tilde)?;
+    let protected =
+        request.chosen_by.iter().chain(moved_config).cloned().chain(servers::named_files(&servers, &workspace));
+    lists.push(protect_policy_files(files, &protected.collect::<Vec<_>>())?);
+    let (programs, switches) = resolve_layers(files, &places)?;
     for (index, list) in lists.iter_mut().enumerate() {
         links.resolve(list, &workspace);
         // Links are followed only in the manifest's own exceptions. The enforcer can verify the floor's exceptions only
@@ -112,21 +130,22 @@ fn resolve(
         messages_receive: union(|body| &body.messages_receive),
         env_pass: union(|body| &body.env_pass),
         env_set: expand_env_set(bodies(), &workspace, &http)?,
-        kept: Vec::new(),
         model: bodies().filter_map(|body| body.model.clone()).next_back(),
-        engine: None,
         limits,
         http,
         private,
         lists: lists.into(),
-        ceiling: None,
-        recording: None,
         observing,
-        repositories: Vec::new(),
+        programs,
+        switches,
+        servers,
         survey: Survey { user_config: home.user_config.clone(), ..Survey::default() },
         workspace,
         home: tilde,
+        ..SealedManifest::default()
     };
+    links.resolve_layers(&mut sealed);
+    check_switch_verbs(&sealed, offered.is_some())?;
     sealed.verbs = select_verbs(bodies(), &sealed, &sealed.lists[..declared], |verb| {
         host.allows_verb(verb) && offered.is_none_or(|offered| offered.iter().any(|name| name == verb))
     });
@@ -261,4 +280,43 @@ fn engine_files(
     });
     let own = files.iter().filter_map(|(source, body)| Some((source.clone(), *body.engine.clone()?)));
     Ok(Some(base.files.into_iter().chain(inherited).chain(own).collect()))
+}
+
+/// Returns the sources of a local server's manifest: the role `base` and those that it extends, the denies of `files`,
+/// and the rights in its own tables. The roles' rules for programs are left out, since the run's hold there.
+fn server_files(files: &[(Source, Body)], name: &str, home: &Home) -> Result<Vec<(Source, Body)>, Error> {
+    let mut roles = Roles::default();
+    roles.add("base", home, &Error::Invalid)?;
+    let mut own = Vec::new();
+    for (source, body) in files {
+        let lists = body.lists.clone().into_iter().filter(|(kind, _)| kind.restricts()).collect();
+        own.push((source.clone(), Body { lists, ..Body::default() }));
+        for (_, rights) in body.servers.iter().filter(|(spec, _)| spec.name == name) {
+            roles.add_extended(source, rights, home)?;
+            own.push((source.clone(), rights.clone()));
+        }
+    }
+    let only_rights = |(source, body): (Source, Body)| {
+        let Body { lists, http, env_pass, env_set, detect, .. } = body;
+        (source, Body { lists, http, env_pass, env_set, detect, ..Body::default() })
+    };
+    Ok(roles.files.into_iter().map(only_rights).chain(own).collect())
+}
+
+/// Refuses a switch that waits for a tool of a server that the run lacks, which would never be thrown.
+fn check_switch_verbs(sealed: &SealedManifest, is_child: bool) -> Result<(), Error> {
+    for switch in sealed.switches.iter().filter(|switch| !is_child && !switch.origin.starts_with("policies/")) {
+        for pattern in switch.verbs.iter().chain(&switch.loss.verbs).map(ToString::to_string) {
+            if let Some((server, _)) = split_tool_verb(&pattern)
+                && let Ok(glob) = Word::try_from(server.to_owned())
+                && !sealed.servers.keys().any(|name| glob.matches(name))
+            {
+                return Err(Error::Invalid(format!(
+                    "{}: the run has no server for {pattern}; add it under [servers]",
+                    switch.origin
+                )));
+            }
+        }
+    }
+    Ok(())
 }

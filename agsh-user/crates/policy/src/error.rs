@@ -30,7 +30,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn unreadable(path: &Path, cause: std::io::Error) -> Self {
+    pub fn unreadable(path: &Path, cause: std::io::Error) -> Self {
         Self::Unreadable { path: text::printable(&text::from_os(path)), cause }
     }
 }

@@ -7,6 +7,7 @@ pub mod amend;
 pub mod caches;
 mod installation;
 pub mod keys;
+pub mod mcp_json;
 pub mod mise;
 pub mod outside;
 pub mod programs;

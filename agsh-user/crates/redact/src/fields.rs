@@ -88,6 +88,11 @@ impl FieldRedactor {
                     self.terms(terms);
                 }
             }
+            Kind::SwitchThrown(thrown) => {
+                self.target(&mut thrown.target);
+                self.process(thrown.process.as_mut());
+            }
+            Kind::ServerChanged(change) => self.text(&mut change.error, Source::Message),
             Kind::ExportRejected(rejected) => self.text(&mut rejected.error, Source::Message),
             // These kinds hold only numbers, validated names and text that agsh wrote.
             Kind::ServiceStarted(_)
@@ -208,9 +213,12 @@ impl FieldRedactor {
     fn request(&self, request: &mut CapabilityRequest) {
         self.text(&mut request.reason, Source::Typed);
         self.text(&mut request.note, Source::Typed);
+        self.command(&mut request.command);
         self.json(&mut request.manifest, Source::Name);
         for line in &mut request.rights {
-            self.text(line, Source::Name);
+            // A command can hold a credential in any form.
+            let source = if line.starts_with("command = ") { Source::Typed } else { Source::Name };
+            self.text(line, source);
         }
         for denial in &mut request.denials {
             self.denial(denial, Source::Message);

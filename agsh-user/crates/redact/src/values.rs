@@ -28,8 +28,7 @@ impl HiddenValues {
     /// at them.
     pub(crate) fn of(record: &RunRecord, vault: Option<&Vault>) -> Result<Option<Self>> {
         let sealed = &record.sealed;
-        let engine = sealed.for_engine();
-        let variables = || engine.iter().chain([sealed]).flat_map(|sealed| &sealed.env_set);
+        let variables = || sealed.rights_of_all_sandboxes().flat_map(|sealed| &sealed.env_set);
         let mut values = BTreeMap::new();
         for (name, value) in variables().filter(|(name, value)| redacted::hides_variable(sealed, name, value)) {
             let is_suspicious = is_distinctive(value)

@@ -16,9 +16,9 @@ use nix::sys::prctl;
 
 use crate::handles::{Covered, Gateway, WorkerHandles};
 use crate::landlock::PreparedLandlock;
-use crate::mounts;
 use crate::parent::Parent;
 use crate::seccomp::{self, Filters};
+use crate::{mounts, programs};
 
 /// Confines this process as the enforcer instructs, and reports the outcome to it. On success the process is confined,
 /// and the run's start is in the log.
@@ -38,6 +38,8 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
     let WorkerFds { control, listener, ending, parent, gateway } = WorkerFds::restore(layout, fds)?;
     prctl::set_name(c"agsh-worker").context("cannot name the worker")?;
     capacity::volunteer_for_oom_killer();
+
+    let watches_programs = programs::prepare(&setup)?;
 
     // Make the run's mounts and become its user. Nothing after this runs as root.
     let View { mountinfo, private_directories, covered, unmounted_root, landlock } = match setup.tier {
@@ -59,18 +61,22 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
 
     // Keep set-user-ID programs and file capabilities from giving privileges back, and then install the filters.
     prctl::set_no_new_privs().context("cannot set no_new_privs")?;
+    // Without a mount namespace, no read-only mount keeps git from writing the vetted files itself, so intercepting its
+    // calls would gain nothing.
+    let vets_git = setup.rules.has_vetted && (landlock.is_none() || unmounted_root.is_some());
     let mut supervisor_filter = None;
     let mut seccomp_listener = None;
     if let Some(landlock) = &landlock {
         supervisor_filter = landlock.seccomp.supervisor_filter()?;
         landlock.seccomp.install()?;
-        // Without a mount namespace, no read-only mount keeps git from writing the vetted files itself, so
-        // intercepting its calls would gain nothing.
-        if unmounted_root.is_some() && setup.rules.has_vetted {
+        if vets_git || !setup.rules.programs.is_empty() {
             seccomp_listener = filters.install(true)?;
         }
     } else {
-        seccomp_listener = filters.install(setup.rules.has_vetted)?;
+        seccomp_listener = filters.install(vets_git || !setup.rules.programs.is_empty())?;
+    }
+    if watches_programs {
+        programs::finish(&setup, seccomp_listener.is_some())?;
     }
     if setup.filters_user_namespaces {
         seccomp::refuse_user_namespaces()?;
@@ -98,6 +104,8 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
         processes: Some(processes),
         landlock_handles,
         seccomp_listener,
+        vets_git,
+        watches_programs,
         supervisor_filter,
         unmounted_root,
         covered,

@@ -1,7 +1,8 @@
 //! The seccomp rules that intercept git's writes with a user notification, so that the worker can check those to
-//! guarded files. The same listener hears of each program's start, so that a command's changes are recorded apart.
+//! guarded files. The same listener hears of each program's start, for `[[programs]]` and the recorder of changes.
 
 use agsh_base::error::{Context as _, Result};
+use agsh_sys::command::unwatched_exec;
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
 
 /// The descriptor number that the worker gives git for a file that it checks out. Few programs have that many files
@@ -26,8 +27,9 @@ pub(crate) fn add_notify_rules(filter: &mut ScmpFilterContext) -> Result<()> {
         ScmpArgCompare::new(index, ScmpCompareOp::MaskedEqual(mask.into()), value.into())
     };
     let int = |index, value: i32| masked(index, u32::MAX, value.cast_unsigned());
-    let rules: [(&str, &[ScmpArgCompare]); 16] = [
+    let rules: [(&str, &[ScmpArgCompare]); 17] = [
         ("execve", &[]),
+        ("execveat", &[ScmpArgCompare::new(5, ScmpCompareOp::NotEqual, unwatched_exec().context(failure)?)]),
         ("rename", &[]),
         ("unlink", &[]),
         ("rmdir", &[]),

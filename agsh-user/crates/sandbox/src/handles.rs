@@ -35,6 +35,10 @@ pub struct WorkerHandles {
     pub landlock_handles: Option<LandlockHandles>,
     /// The seccomp listener that receives git's intercepted calls. It is `None` if they are not intercepted.
     pub seccomp_listener: Option<Listener>,
+    /// Whether the worker makes git's changes to guarded files. Otherwise the listener is only for programs.
+    pub vets_git: bool,
+    /// Whether a program must not start unless the worker has matched it against `[[programs]]`.
+    pub watches_programs: bool,
     /// A further seccomp filter, to be installed on every thread and process of the run except the thread that answers
     /// the intercepted calls.
     pub supervisor_filter: Option<Filter>,

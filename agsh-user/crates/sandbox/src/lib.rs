@@ -11,6 +11,7 @@ mod landlock;
 mod landlock_mounts;
 mod mounts;
 mod parent;
+mod programs;
 mod seccomp;
 mod stand_ins;
 pub mod zygote;

@@ -108,6 +108,13 @@ pub(crate) fn refuse_user_namespaces() -> Result<()> {
     build(false, restrict_user_namespaces)?.install().context(INSTALL_FAILURE)
 }
 
+/// Installs a filter under which a process that asks to become undumpable is told that it has. Otherwise the worker
+/// could not read the commands that it starts.
+pub(crate) fn keep_dumpable() -> Result<()> {
+    let conditions = [masked(0, -1, libc::PR_SET_DUMPABLE), equals(1, 0)];
+    build(false, |refuse| refuse("prctl", 0, &conditions))?.install().context(INSTALL_FAILURE)
+}
+
 fn compile(landlock: Option<LandlockSeccomp>, intercepts_git: bool) -> Result<Filter> {
     build(intercepts_git, |refuse| {
         for name in ABSENT {

@@ -9,9 +9,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use agsh_api::http::{ACCEPT_RETRY_DELAY, bearer_token};
-use agsh_broker::{
-    ControlApi, ControlError, Holder, OpenConnection, OpenConnections, Principal, Quota, QuotaPermit, RemotePeer,
-};
+use agsh_base::fairness::{Holder, Quota, QuotaPermit};
+use agsh_broker::{ControlApi, ControlError, OpenConnection, OpenConnections, Principal, RemotePeer};
 use axum::http::{HeaderMap, header};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::UnixListener;

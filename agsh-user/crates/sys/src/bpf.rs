@@ -1,7 +1,7 @@
 //! The `bpf(2)` commands that aya does not offer, or offers only while it keeps every program in memory.
 
 use std::ffi::CStr;
-use std::os::fd::{AsRawFd as _, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
 
 use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type};
 use nix::errno::Errno;
@@ -159,6 +159,26 @@ pub fn attach_to_target(program: BorrowedFd<'_>) -> nix::Result<OwnedFd> {
     let mut attributes = [0, u64::from(number(program))];
     // SAFETY: the only address in the attributes is null. On success the command returns a new fd.
     unsafe { fd::owned(call(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, &mut attributes)) }
+}
+
+/// Makes the kernel drop every packet that a socket of the cgroup sends. That lasts until the last of them is freed,
+/// even if the cgroup is removed before.
+pub fn drop_all_packets(cgroup: BorrowedFd<'_>) -> nix::Result<()> {
+    const SET_REGISTER: u8 = 0xb7;
+    const EXIT: u8 = 0x95;
+    let instruction =
+        |code| bpf_insn { code, _bitfield_align_1: [], _bitfield_1: bpf_insn::new_bitfield_1(0, 0), off: 0, imm: 0 };
+    let returns_zero = Program {
+        name: "agsh_drop_all",
+        kind: bpf_prog_type::BPF_PROG_TYPE_CGROUP_SKB,
+        license: c"",
+        instructions: &[SET_REGISTER, EXIT].map(instruction),
+        target: None,
+    };
+    let program = returns_zero.load().map_err(|failure| failure.errno)?;
+    let mut attributes = [number(cgroup), number(program.as_fd()), bpf_attach_type::BPF_CGROUP_INET_EGRESS as u32];
+    // SAFETY: the attributes hold no address.
+    Errno::result(unsafe { call(bpf_cmd::BPF_PROG_ATTACH, &mut attributes) }).map(drop)
 }
 
 pub fn pin(object: BorrowedFd<'_>, path: &CStr) -> nix::Result<()> {

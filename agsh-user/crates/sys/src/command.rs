@@ -5,6 +5,7 @@ use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::process::CommandExt as _;
 use std::process::Command;
+use std::sync::LazyLock;
 
 use nix::sys::signal::SigSet;
 use nix::unistd::{Gid, Uid, seteuid, setgroups, setresgid, setresuid, setsid};
@@ -38,9 +39,16 @@ pub fn start_fresh(command: &mut Command, is_detached: bool) {
     unsafe { command.pre_exec(prepare) };
 }
 
+/// Returns the number with which, as its unused sixth argument, a worker's seccomp filter does not stop an `execveat`.
+/// It is random, and a forked process keeps it. No run can read it, since none can read a worker's memory.
+pub fn unwatched_exec() -> std::io::Result<u64> {
+    static TAG: LazyLock<Option<u64>> = LazyLock::new(|| getrandom::u64().ok());
+    TAG.ok_or_else(|| std::io::Error::other("the kernel gives no random number"))
+}
+
 /// Makes the child start its program with `execveat`, and with exactly the variables that `command` sets. A worker's
-/// seccomp filter stops `execve`, and the thread that answers would deadlock if it waited for such a child. Call this
-/// last, since nothing that is set later takes effect.
+/// seccomp filter stops other execs, and the thread that answers would deadlock if it waited for such a child. Call
+/// this last, since nothing that is set later takes effect.
 pub fn use_execveat(command: &mut Command) -> std::io::Result<()> {
     let words = [command.get_program()].into_iter().chain(command.get_args());
     let argv = words.map(|word| CString::new(word.as_bytes())).collect::<Result<Vec<_>, _>>()?;
@@ -50,11 +58,20 @@ pub fn use_execveat(command: &mut Command) -> std::io::Result<()> {
     let addresses =
         |words: &[CString]| words.iter().map(|word| word.as_ptr().expose_provenance()).chain([0]).collect::<Vec<_>>();
     let lists = [addresses(&argv), addresses(&env)];
+    let tag = unwatched_exec()?;
     let execute = move || {
         std::hint::black_box(&env);
         // SAFETY: both lists end with a null pointer, and point into `argv` and `env`, which this closure owns.
         unsafe {
-            libc::syscall(libc::SYS_execveat, libc::AT_FDCWD, argv[0].as_ptr(), lists[0].as_ptr(), lists[1].as_ptr(), 0)
+            libc::syscall(
+                libc::SYS_execveat,
+                libc::AT_FDCWD,
+                argv[0].as_ptr(),
+                lists[0].as_ptr(),
+                lists[1].as_ptr(),
+                0,
+                tag,
+            )
         };
         Err(std::io::Error::last_os_error())
     };

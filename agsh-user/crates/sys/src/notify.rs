@@ -60,6 +60,12 @@ impl Listener {
         Ok(Call { id: notification.id, thread, number: notification.data.nr.into(), arguments: notification.data.args })
     }
 
+    /// Whether the call still waits, and so its thread's id has not been reused.
+    pub fn is_waiting(&self, call: &Call) -> bool {
+        // SAFETY: the ioctl reads one `u64`, which is the type of the id.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const call.id) == 0 }
+    }
+
     /// Responds to a call and resumes its thread. This does nothing if the thread was killed in the meantime.
     pub fn answer(&self, call: &Call, answer: Answer) {
         let (result, flags) = match answer {

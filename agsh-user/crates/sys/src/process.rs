@@ -112,3 +112,13 @@ pub fn landlock_abi() -> nix::Result<i32> {
     let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, ASK_FOR_VERSION) };
     i32::try_from(Errno::result(version)?).map_err(|_| Errno::EOVERFLOW)
 }
+
+/// Returns the hard `RLIMIT_LOCKS` of a process, after which it sets both of those limits to `new`, if that is given.
+pub fn swap_lock_limit(process: Pid, new: Option<u64>) -> nix::Result<u64> {
+    let new = new.map(|limit| libc::rlimit { rlim_cur: limit, rlim_max: limit });
+    let new = new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    let mut old = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each pointer is null or to a live `rlimit`, and only the second is written.
+    Errno::result(unsafe { libc::prlimit(process.as_raw(), libc::RLIMIT_LOCKS, new, &raw mut old) })?;
+    Ok(old.rlim_max)
+}

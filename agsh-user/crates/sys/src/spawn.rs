@@ -73,11 +73,12 @@ const STEP_EXEC: u8 = 2;
 
 impl Spawn<'_> {
     pub fn start(&self) -> std::io::Result<Child> {
-        self.start_in_domain(None)
+        self.start_in_domain(None, 0)
     }
 
     /// Starts the program. If `domain` is given, the child restricts itself with that Landlock ruleset before the exec.
-    pub fn start_in_domain(&self, domain: Option<BorrowedFd<'_>>) -> std::io::Result<Child> {
+    /// `tag` is passed to `execve` as a fourth argument, which only a seccomp listener sees.
+    pub fn start_in_domain(&self, domain: Option<BorrowedFd<'_>>, tag: u64) -> std::io::Result<Child> {
         let pointers = |strings: &[CString]| -> Vec<_> {
             strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
         };
@@ -96,7 +97,7 @@ impl Spawn<'_> {
                     && domain.is_none_or(|domain| {
                         libc::syscall(libc::SYS_landlock_restrict_self, domain.as_raw_fd(), 0) == 0
                     });
-                let step = if confined { self.exec_program(&argv, &env) } else { STEP_PREPARE };
+                let step = if confined { self.exec_program(&argv, &env, tag) } else { STEP_PREPARE };
                 let report = [step, u8::try_from(Errno::last_raw()).unwrap_or(u8::MAX)];
                 libc::write(reporter.as_raw_fd(), report.as_ptr().cast(), report.len());
                 libc::_exit(127);
@@ -133,7 +134,7 @@ impl Spawn<'_> {
     ///
     /// The caller must be a forked child that exits if this returns. `argv` and `env` must be null-terminated arrays of
     /// pointers to NUL-terminated strings.
-    unsafe fn exec_program(&self, argv: &[*const libc::c_char], env: &[*const libc::c_char]) -> u8 {
+    unsafe fn exec_program(&self, argv: &[*const libc::c_char], env: &[*const libc::c_char], tag: u64) -> u8 {
         // SAFETY: the fds are borrowed and so open, and every string is NUL-terminated. `zeros` is large enough both as
         // a kernel `sigaction`, where it means `SIG_DFL`, and as a signal set, where it is empty.
         unsafe {
@@ -159,7 +160,7 @@ impl Spawn<'_> {
             if libc::chdir(self.cwd.as_ptr()) != 0 {
                 return STEP_DIRECTORY;
             }
-            libc::execve(self.program.as_ptr(), argv.as_ptr(), env.as_ptr());
+            libc::syscall(libc::SYS_execve, self.program.as_ptr(), argv.as_ptr(), env.as_ptr(), tag);
             STEP_EXEC
         }
     }

@@ -13,7 +13,7 @@ impl Refusal {
     pub(crate) fn with_advice(mut self, context: &Context) -> Self {
         let (Some(finding), Some(request)) = (self.finding.take(), &self.request) else { return self };
         let arguments = &request["args"];
-        if context.verbs().any(|verb| verb.spec.name == REQUEST_VERB)
+        if context.authorize(REQUEST_VERB).is_ok()
             && context.services.authority.could_grant(&context.record, &arguments["manifest"])
             && let Ok(arguments) = output::json(arguments)
         {

@@ -17,7 +17,9 @@ pub struct Hint {
 pub struct Answer {
     pub fields: Object,
     /// The name of the field that holds the result's list, if it has one.
-    pub list: Option<&'static str>,
+    pub list: Option<String>,
+    /// Whether the result is only the text in its one field, which the client then gets as it is.
+    pub is_text: bool,
     pub hints: Vec<Hint>,
     pub media: Option<Media>,
 }

@@ -62,11 +62,14 @@ const LOGGED: &[&str] = &["id", "status", "until"];
 pub(crate) struct RequestCapability {
     manifest: Object,
     reason: String,
+    #[serde(default)]
+    command: Vec<String>,
 }
 
 impl Verb for RequestCapability {
     const NAME: &str = "request_capability";
-    const DESCRIPTION: &str = "Ask a person for more rights, as a refusal's `request` shows. Returns at once.";
+    const DESCRIPTION: &str =
+        "Ask a person for more rights, as a refusal's `request` shows, perhaps for one `command`. Returns at once.";
     const EFFECT: Effect = Effect::Ensures;
     const LOGGED: &[&str] = LOGGED;
     const ALLOWED_AT_LIMIT: bool = true;
@@ -78,7 +81,11 @@ impl Verb for RequestCapability {
     }
 
     async fn call(self, call: &Call) -> Result<RequestStatus, Failure> {
-        call.services.authority.ask(call.record.id, self.manifest, self.reason).await.map(RequestStatus::from)
+        call.services
+            .authority
+            .ask(call.record.id, self.manifest, self.command, self.reason)
+            .await
+            .map(RequestStatus::from)
     }
 
     fn suggest(status: &RequestStatus, _: &str) -> Vec<Hint> {

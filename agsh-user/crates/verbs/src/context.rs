@@ -4,6 +4,7 @@
 //! one another, so they share this file.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,20 +16,18 @@ use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_egress::Budget;
 use agsh_ipc::run::{RunRecord, Tier};
-use agsh_policy::{Access, Decision, Evaluator};
+use agsh_policy::{Access, Decision, Evaluator, ToolServer, split_tool_verb};
 use agsh_sys::clock;
+use agsh_tools::Tool;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
-use std::ops::Deref;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use crate::answer::Answer;
 use crate::failure::Failure;
 use crate::observation::{ANY_ORIGIN, JobOrigin, Observation};
-use crate::refusal::Refusal;
 use crate::results::store::{self, ResultCache};
-use crate::schema;
 use crate::services::Services;
 use crate::session_state::Session;
 
@@ -48,8 +47,7 @@ pub struct Context {
     pub services: Services,
     /// The run's budget of calls.
     pub calls: Arc<Budget>,
-    /// Every verb that exists, whether or not the run holds it.
-    entries: &'static [Entry],
+    registry: &'static Registry,
     evaluator: watch::Sender<Arc<Evaluator>>,
     pub(super) session: Mutex<Session>,
     pub(super) results: ResultCache,
@@ -63,9 +61,9 @@ pub struct Context {
 }
 
 impl Context {
-    /// `entries` is [`crate::registry::all`]. It is passed in because the verbs in it depend on this type.
+    /// `registry` is [`crate::registry::all`]. It is passed in because the verbs in it depend on this type.
     pub fn new(
-        entries: &'static [Entry],
+        registry: &'static Registry,
         record: RunRecord,
         evaluator: Arc<Evaluator>,
         calls: Arc<Budget>,
@@ -76,7 +74,7 @@ impl Context {
             record,
             services,
             calls,
-            entries,
+            registry,
             evaluator: watch::Sender::new(evaluator),
             results: ResultCache::default(),
             pipelines: Semaphore::new(MAX_CONCURRENT_PIPELINES),
@@ -105,27 +103,35 @@ impl Context {
         self.evaluator.subscribe()
     }
 
-    /// Returns the verbs that the run currently holds.
-    pub fn verbs(&self) -> impl Iterator<Item = &'static Entry> + use<> {
+    /// Returns the verbs that the run's manifest and grants give. Those that a switch has taken stay listed, so that a
+    /// call learns why.
+    pub fn verbs(&self) -> Vec<Arc<Entry>> {
         let evaluator = self.evaluator();
-        self.entries.iter().filter(move |entry| evaluator.sealed().verbs.contains(&entry.spec.name))
+        let sealed = evaluator.sealed();
+        let mut verbs: Vec<_> =
+            self.registry.entries.iter().filter(|entry| sealed.has_verb(&entry.spec.name)).cloned().collect();
+        for (name, rules) in &sealed.servers {
+            let tools = self.services.servers.get(name).map(|server| server.tools()).unwrap_or_default();
+            let is_held = |tool: &&Arc<Tool>| {
+                rules.has_tool(tool.short_name())
+                    && rules.autonomy_for(tool.is_read_only(rules)) <= sealed.limits.autonomy()
+            };
+            verbs.extend(tools.iter().filter(is_held).map(|tool| Arc::new((self.registry.of_tool)(rules, tool))));
+        }
+        verbs
     }
 
     /// Looks up a verb by name, whether or not the run holds it.
-    pub(crate) fn find_verb(&self, name: &str) -> Option<&'static Entry> {
-        self.entries.iter().find(|entry| entry.spec.name == name)
+    pub(crate) fn find_verb(&self, name: &str) -> Option<Arc<Entry>> {
+        let Some((server, _)) = split_tool_verb(name) else {
+            return self.registry.entries.iter().find(|entry| entry.spec.name == name).cloned();
+        };
+        let tool = self.services.servers.get(server)?.tools().into_iter().find(|tool| tool.verb == name)?;
+        Some(Arc::new((self.registry.of_tool)(self.evaluator().sealed().servers.get(server)?, &tool)))
     }
 
     pub fn verb_names(&self) -> Vec<String> {
-        self.verbs().map(|entry| entry.spec.name.clone()).collect()
-    }
-
-    /// Returns the entry of `verb`, or a refusal if the run does not hold it.
-    pub fn authorize(&self, verb: &str) -> Result<&'static Entry, Box<Refusal>> {
-        let held = self.verbs().find(|entry| entry.spec.name == verb);
-        held.ok_or_else(|| {
-            Box::new(Refusal::verb_not_held(&text::clip(verb), self.find_verb(verb).is_some(), &self.verb_names()))
-        })
+        self.verbs().iter().map(|entry| entry.spec.name.clone()).collect()
     }
 
     /// Evaluates the rules for `path`, which must have no symlinks. A trailing slash marks a directory.
@@ -308,18 +314,19 @@ pub struct Entry {
     pub allowed_at_limit: bool,
     pub restore: Option<fn(&Context, &str, &Value)>,
     pub setting: Option<SessionChange>,
-    pub(crate) parse: fn(&Context, &Object) -> Result<Prepared, serde_json::Error>,
+    pub(crate) parse: fn(&Self, &Context, &Object) -> Result<Prepared, Failure>,
+}
+
+/// Every verb that exists, whether or not a run holds it.
+pub struct Registry {
+    pub(crate) entries: Vec<Arc<Entry>>,
+    /// Makes the verb for a server's tool.
+    pub(crate) of_tool: fn(&ToolServer, &Tool) -> Entry,
 }
 
 impl Entry {
     /// Validates `arguments` and prepares one call of the verb, with no fan-out.
     pub(crate) fn prepare_single(&self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
-        (self.parse)(context, arguments).map_err(|error| {
-            // serde does not say which argument has the wrong type.
-            let mistyped_argument = schema::mistyped_argument(&self.spec.input_schema, arguments);
-            let place = mistyped_argument.map(|name| format!(", in `{name}`")).unwrap_or_default();
-            let message = format!("invalid arguments for {}{place}", self.spec.name);
-            Failure::Quoting { message, detail: error.to_string() }
-        })
+        (self.parse)(self, context, arguments)
     }
 }

@@ -25,7 +25,7 @@ pub(crate) const MAX_STEP_OUTPUT_BYTES: usize = 16 << 20;
 pub(crate) const TIMEOUT: Duration = Duration::from_hours(1);
 
 pub(crate) struct FanOut {
-    pub verb: &'static str,
+    pub verb: String,
     /// The arguments that all the calls share.
     pub fixed: Object,
     /// For each item, `Ok` with its own arguments, or `Err` with a value to use as its result without making a call.
@@ -71,7 +71,7 @@ impl FanOut {
             for (index, own_args) in waiting.by_ref().take(parallel - running.len()) {
                 let step = own_args.map(|own_args| {
                     let arguments = fixed.clone().into_iter().chain(own_args.clone()).collect();
-                    (call.steps.step(verb, arguments), own_args)
+                    (call.steps.step(&verb, arguments), own_args)
                 });
                 running.push(async move {
                     match step {
@@ -100,16 +100,12 @@ impl FanOut {
 }
 
 /// Prepares a fan-out if the verb's item argument is a handle. Otherwise returns `None`.
-pub(crate) fn prepare(
-    entry: &'static Entry,
-    context: &Context,
-    arguments: &Object,
-) -> Option<Result<Prepared, Failure>> {
+pub(crate) fn prepare(entry: &Entry, context: &Context, arguments: &Object) -> Option<Result<Prepared, Failure>> {
     let handle = arguments.get(entry.item)?.as_str().filter(|text| store::is_handle(text))?;
     Some(over_handle(entry, context, handle, arguments))
 }
 
-fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &Object) -> Result<Prepared, Failure> {
+fn over_handle(entry: &Entry, context: &Context, handle: &str, fixed: &Object) -> Result<Prepared, Failure> {
     let verb = entry.spec.name.as_str();
     let name = entry.item;
     if !entry.spec.read_only {
@@ -134,8 +130,12 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
     if let Some(first) = items.first() {
         entry.prepare_single(context, &fixed.clone().into_iter().chain(first.clone()).collect())?;
     }
-    let fan_out =
-        FanOut { verb, fixed: fixed.clone(), items: items.into_iter().map(Ok).collect(), parallel: MAX_PARALLEL };
+    let fan_out = FanOut {
+        verb: verb.into(),
+        fixed: fixed.clone(),
+        items: items.into_iter().map(Ok).collect(),
+        parallel: MAX_PARALLEL,
+    };
     let work = move |call: Call| -> BoxFuture<'static, _> {
         Box::pin(async move {
             // Nested fan-outs would multiply the number of calls past every limit.
@@ -146,7 +146,7 @@ fn over_handle(entry: &'static Entry, context: &Context, handle: &str, fixed: &O
             }
             let FanOutResults { results, failed } = fan_out.run(&call).await?;
             let fields = Object::from_iter([("results".into(), results.into()), ("failed".into(), failed.into())]);
-            Ok(Answer { fields, list: Some("results"), ..Answer::default() })
+            Ok(Answer { fields, list: Some("results".into()), ..Answer::default() })
         })
     };
     Ok(Prepared {

@@ -4,6 +4,7 @@
 
 mod advice;
 mod answer;
+mod authorize;
 mod capabilities;
 mod changes;
 mod child_table;
@@ -30,6 +31,7 @@ mod services;
 mod session;
 mod session_state;
 mod sockets;
+mod tools;
 mod variables;
 mod verb;
 mod wait;

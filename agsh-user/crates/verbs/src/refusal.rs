@@ -2,7 +2,7 @@
 
 use agsh_api::proto;
 use agsh_api::rules::{BUILT_IN, NOT_LOOKED_UP};
-use agsh_policy::{Decision, NO_RULE};
+use agsh_policy::{Decision, NO_RULE, split_tool_verb};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -96,7 +96,10 @@ impl Refusal {
         let mut refusal = Self::ungrantable("call", "call", verb.into(), NO_RULE, &why);
         refusal.finding = Some(refusal.message.clone());
         if exists {
-            refusal.suggestion = Some(format!("verbs = [\"{verb}\"]"));
+            refusal.suggestion = Some(match split_tool_verb(verb) {
+                Some((server, tool)) => format!("servers.{server}.tools = [\"{tool}\"]"),
+                None => format!("verbs = [\"{verb}\"]"),
+            });
             refusal.request = Some(request_for(&json!({ "verbs": [verb] }), "call", verb));
         }
         refusal

@@ -1,14 +1,14 @@
 //! The list of all verbs.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use crate::context::Entry;
+use crate::context::{Entry, Registry};
 use crate::{
-    capabilities, changes, files, history, http, jobs, messages, pipeline, processes, results, session, sockets,
+    capabilities, changes, files, history, http, jobs, messages, pipeline, processes, results, session, sockets, tools,
 };
 
 /// Every verb, in the order in which clients see them.
-static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+static ALL: LazyLock<Registry> = LazyLock::new(|| {
     let mut all = files::entries();
     all.extend(changes::entries());
     all.extend(processes::entries());
@@ -21,16 +21,16 @@ static ALL: LazyLock<Vec<Entry>> = LazyLock::new(|| {
     all.extend(results::entries());
     all.extend(messages::entries());
     all.extend(capabilities::entries());
-    all
+    Registry { entries: all.into_iter().map(Arc::new).collect(), of_tool: tools::entry }
 });
 
 /// Returns every verb, for [`crate::Context::new`].
-pub fn all() -> &'static [Entry] {
+pub fn all() -> &'static Registry {
     &ALL
 }
 
 pub fn find(name: &str) -> Option<&'static Entry> {
-    ALL.iter().find(|entry| entry.spec.name == name)
+    ALL.entries.iter().find(|entry| entry.spec.name == name).map(Arc::as_ref)
 }
 
 #[cfg(test)]
@@ -45,18 +45,20 @@ mod tests {
     fn all_schemas_together_are_small() {
         let size = |schema: &Object| Value::from(schema.clone()).to_string().len();
         let sizes: Vec<_> = ALL
+            .entries
             .iter()
-            .map(|Entry { spec, .. }| (&spec.name, size(&spec.input_schema) + size(&spec.output_schema)))
+            .map(|entry| &entry.spec)
+            .map(|spec| (&spec.name, size(&spec.input_schema) + size(&spec.output_schema)))
             .collect();
         assert!(sizes.iter().map(|(_, size)| size).sum::<usize>() < 20_000, "{sizes:?}");
     }
 
     #[test]
     fn a_manifest_can_give_each_verb_and_no_name_is_taken_twice() {
-        for entry in ALL.iter() {
+        for entry in &ALL.entries {
             let name = &entry.spec.name;
             assert!(verbs::names().any(|known| known == name), "{name}");
-            assert!(std::ptr::eq(find(name).unwrap(), entry), "{name}");
+            assert!(std::ptr::eq(find(name).unwrap(), entry.as_ref()), "{name}");
         }
     }
 }

@@ -8,6 +8,7 @@ use agsh_api::verb_spec::Object;
 use agsh_audit::Log;
 use agsh_egress::RunEgress;
 use agsh_ipc::run::{ParentRun, RunId, RunRecord};
+use agsh_tools::Servers;
 use tokio::sync::watch;
 
 use crate::child_table::Children;
@@ -32,13 +33,20 @@ pub struct Services {
     pub authority: Arc<dyn Authority>,
     pub children: Children,
     pub mailbox: Arc<dyn Mailbox>,
+    pub servers: Arc<Servers>,
 }
 
 /// The broker's operations on capability requests and child runs.
 #[tonic::async_trait]
 pub trait Authority: Send + Sync {
-    /// Files a request for the rights in `manifest`.
-    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure>;
+    /// Files a request for the rights in `manifest`, for the whole run if `command` is empty.
+    async fn ask(
+        &self,
+        run: RunId,
+        manifest: Object,
+        command: Vec<String>,
+        reason: String,
+    ) -> Result<CapabilityRequest, Failure>;
     /// Returns whether the run's tier and agent identity permit granting `manifest`, given that the rules do.
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool;
     /// Subscribes to a run's requests. Returns `None` if the run is not live.

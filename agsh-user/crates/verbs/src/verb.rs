@@ -65,7 +65,8 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
         String::new()
     }
 
-    /// Returns `Some` if the call may change files. The recorder of changes then takes a checkpoint before and after it.
+    /// Returns `Some` if the call may change files. The recorder of changes then takes a checkpoint before and after
+    /// it.
     fn describe_change(&self, _context: &Context) -> Option<ChangeLabel> {
         None
     }
@@ -97,7 +98,7 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
 impl Entry {
     /// Validates `arguments` and prepares the call. If the verb's item argument is a handle, the call fans out over
     /// that list.
-    pub fn prepare(&'static self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
+    pub fn prepare(&self, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
         match fan_out::prepare(self, context, arguments) {
             Some(fanned_out) => fanned_out,
             None => self.prepare_single(context, arguments),
@@ -135,10 +136,15 @@ pub(crate) fn entry<V: Verb>() -> Entry {
     }
 }
 
-fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, serde_json::Error> {
+fn prepare<V: Verb>(entry: &Entry, context: &Context, arguments: &Object) -> Result<Prepared, Failure> {
     // Ignore null arguments, because some models pass null for every optional one.
     let given = arguments.iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.as_str(), value));
-    let verb = V::deserialize(serde::de::value::MapDeserializer::new(given))?;
+    let verb = V::deserialize(serde::de::value::MapDeserializer::new(given)).map_err(|error: serde_json::Error| {
+        // serde does not say which argument has the wrong type.
+        let mistyped_argument = schema::mistyped_argument(&entry.spec.input_schema, arguments);
+        let place = mistyped_argument.map(|name| format!(", in `{name}`")).unwrap_or_default();
+        Failure::Quoting { message: format!("invalid arguments for {}{place}", V::NAME), detail: error.to_string() }
+    })?;
     let target = verb.target(context);
     let change = verb.describe_change(context);
     let timeout = verb.timeout();
@@ -146,7 +152,13 @@ fn prepare<V: Verb>(context: &Context, arguments: &Object) -> Result<Prepared, s
         Box::pin(async move {
             let mut output = verb.call(&call).await?;
             let media = if call.is_step { None } else { V::media(&mut output) };
-            Ok(Answer { hints: V::suggest(&output, &call.handle()), fields: object(output), list: V::LIST, media })
+            Ok(Answer {
+                hints: V::suggest(&output, &call.handle()),
+                fields: object(output),
+                list: V::LIST.map(Into::into),
+                is_text: false,
+                media,
+            })
         })
     };
     Ok(Prepared { target, timeout, handles_deadline: V::HANDLES_DEADLINE, change, work: Box::new(work) })

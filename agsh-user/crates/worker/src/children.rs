@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use agsh_base::exit_code::{EXIT_FAILED, EXIT_NOT_ALLOWED, EXIT_NOT_FOUND};
 use agsh_base::home::RUN_VARIABLE;
@@ -14,6 +14,7 @@ use agsh_base::sync::lock;
 use agsh_base::text;
 use agsh_common::rights::Rights;
 use agsh_ipc::run::RunId;
+use agsh_policy::Invocation;
 use agsh_sandbox::LandlockHandles;
 use agsh_sys::process::{exit_code, reap_any};
 use agsh_sys::spawn::{NotStarted, Place, Spawn};
@@ -21,15 +22,17 @@ use agsh_sys::usage::{self, DescendantMeter};
 use nix::dir::Dir;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::{AccessFlags, Pid, access, gettid};
 
 use crate::cleanup::Cleanup;
 use crate::environment::Environment;
 use crate::path_check::{PathCheck, Refused};
+use crate::programs::{Admission, Programs};
 
 pub(crate) struct Children {
     pub path_check: PathCheck,
     pub environment: Environment,
+    pub programs: Arc<Programs>,
     /// An open handle on `/proc`, so that the worker can list processes even if the manifest does not grant `/proc`.
     pub processes: Mutex<Dir>,
     /// In the Landlock tier, the ruleset that each started program is restricted by.
@@ -64,6 +67,8 @@ pub(crate) struct Command<'a> {
     pub env: &'a BTreeMap<String, String>,
     pub stdio: [BorrowedFd<'a>; 3],
     pub place: Place<'a>,
+    /// Called now and then while the command waits for a person. It returns whether to go on waiting.
+    pub while_held: &'a dyn Fn() -> bool,
 }
 
 pub(crate) struct StartFailure {
@@ -86,6 +91,7 @@ impl Children {
         run: RunId,
         env: &[(OsString, OsString)],
         processes: Dir,
+        programs: Arc<Programs>,
         landlock_handles: Option<LandlockHandles>,
     ) -> Self {
         let environment = Environment::new(env.iter().cloned().chain([(RUN_VARIABLE.into(), run.to_string().into())]));
@@ -98,6 +104,7 @@ impl Children {
         Self {
             path_check,
             environment,
+            programs,
             processes: Mutex::new(processes),
             domain,
             cleanup_directory,
@@ -136,6 +143,19 @@ impl Children {
                 .is_err_and(|error| Refused::from_io_error(&error).is_some())
     }
 
+    /// Applies the rules for programs to a command, and takes from `env` what they drop.
+    fn admit(&self, program: &Path, command: &Command<'_>, env: &mut Vec<CString>) -> Result<Admission<'_>, String> {
+        let invocation = Invocation {
+            program: program.as_os_str().as_bytes(),
+            argv: &command.argv.iter().map(|word| word.as_bytes().into()).collect::<Vec<_>>(),
+            variables: &env.iter().map(|variable| variable.as_bytes().into()).collect::<Vec<_>>(),
+            cwd: &|| command.cwd.canonicalize().ok(),
+        };
+        let admission = self.programs.admit(&invocation, command.while_held)?;
+        env.retain(|variable| !admission.drops_secrets || !Programs::is_secret(variable.as_bytes()));
+        Ok(admission)
+    }
+
     /// Starts `command`, and returns the pid of the worker's new child, which is the program or its subreaper.
     pub(crate) fn start(&self, command: &Command<'_>) -> Result<Pid, StartFailure> {
         let name = command.argv.first().map_or(OsStr::new(""), OsString::as_os_str);
@@ -163,20 +183,23 @@ impl Children {
                 ..failure(EXIT_NOT_ALLOWED, refused)
             });
         }
+        let env = self.environment.for_exec(command.env);
+        let mut env = env.map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?;
+        let admission = self.admit(&program, command, &mut env).map_err(|rule| StartFailure {
+            refused: Some((Some(gettid()), program.clone())),
+            ..failure(EXIT_NOT_ALLOWED, &rule)
+        })?;
         let spawn = Spawn {
             program: &c_string(program.as_os_str())?,
             argv: &command.argv.iter().map(|word| c_string(word)).collect::<Result<Vec<_>, _>>()?,
-            env: &self
-                .environment
-                .for_exec(command.env)
-                .map_err(|_| failure(EXIT_FAILED, &"a variable has a NUL byte"))?,
+            env: &env,
             stdio: command.stdio,
             cwd: &c_string(command.cwd.as_os_str())?,
             place: command.place,
         };
         let fork_lock = lock(&self.fork_lock);
         let child = spawn
-            .start_in_domain(self.domain.as_ref().map(AsFd::as_fd))
+            .start_in_domain(self.domain.as_ref().map(AsFd::as_fd), admission.tag)
             .map_err(|error| failure(EXIT_FAILED, &error))?;
         let pid = child.pid;
         drop(fork_lock);

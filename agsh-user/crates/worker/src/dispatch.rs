@@ -1,12 +1,15 @@
 //! Receives jobs from the broker and dispatches them. Each connection has a thread, which runs one job at a time.
 
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use agsh_base::text::to_path;
+use agsh_common::marks::Marks;
 use agsh_jobs::changes::ToRecorder;
-use agsh_jobs::details::FollowRequest;
+use agsh_jobs::commands::{CommandNews, HeldCommand};
+use agsh_jobs::details::{FollowRequest, SocketJob};
 use agsh_jobs::job::{Done, Failure, Job, Reply};
 use agsh_sys::wire;
 use nix::unistd::gettid;
@@ -15,8 +18,9 @@ use serde::Serialize;
 use crate::background::Background;
 use crate::files::{edit, list, make_dir, move_path, read, remove, search, write};
 use crate::limiter::JobLimiter;
+use crate::process_tree::ProcessTree;
 use crate::state::Worker;
-use crate::{exec, socket_holder};
+use crate::{exec, socket_holder, sockets};
 
 /// The stack size of a job thread. Compiling the most deeply nested regex that a search accepts needs a large stack,
 /// and untouched pages cost no memory.
@@ -115,7 +119,36 @@ fn run_job(worker: &Arc<Worker>, background: &Background, broker: &UnixStream, j
             send_result(broker, worker.commands.recorder.ask(&message, &[]))
         }
         Job::FindSocket(inode) => socket_holder::find(&worker.commands, broker, inode),
+        Job::WatchCommands { after, ended } => watch_commands(worker, limiter, after, &ended),
+        Job::ApproveCommands(tickets) => send_result(broker, Ok(worker.children.programs.gate.approve(tickets))),
+        Job::RefuseCommand(id) => {
+            worker.children.programs.gate.refuse(id);
+            send_result(broker, Ok(()))
+        }
+        Job::StartServer(program) => {
+            let mut origin = 0;
+            let tree = ProcessTree::start(worker, &program, false, &mut origin);
+            let result = tree.as_ref().map(drop).map_err(Failure::clone);
+            let fds = tree.as_ref().map(ProcessTree::fds).unwrap_or_default();
+            wire::send_with(broker, &Reply::Done(Done { origin, result }), &fds)
+        }
+        Job::SyncSwitches(causes) => send_result(broker, path_check.sync_switches(causes)),
+        Job::LendMarked(addresses, marks) => {
+            sockets::with_marks(Marks(marks), || worker.sockets.run_job(broker, SocketJob::Lend(addresses)))
+        }
     }
+}
+
+fn watch_commands(worker: &Worker, limiter: &JobLimiter<'_>, after: u64, known: &[u32]) -> std::io::Result<()> {
+    let (ended, held) = worker.children.programs.gate.watch(after, known, || limiter.is_cancelled());
+    let starter = held.as_ref().filter(|(_, held)| !held.is_by_worker).map(|(_, held)| held.starter);
+    let (process, fds) = starter.and_then(|pid| socket_holder::describe(&worker.commands, pid)).unzip();
+    let held = held.map(|(id, held)| {
+        let thread = held.is_by_worker.then(|| held.starter.as_raw().cast_unsigned());
+        HeldCommand { id, argv: held.argv, rule: held.rule, process, thread }
+    });
+    let fds: Vec<_> = fds.iter().flatten().map(AsFd::as_fd).collect();
+    wire::send_with(limiter.broker, &Reply::Done(Done { origin: 0, result: Ok(CommandNews { ended, held }) }), &fds)
 }
 
 /// Sends a job's result. The origin is this thread's id, since this thread made the job's system calls.

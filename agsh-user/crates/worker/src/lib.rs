@@ -20,6 +20,7 @@ mod path_check;
 mod poll;
 mod process_tree;
 mod program;
+mod programs;
 mod recorder;
 mod remote_memory;
 mod serve;

@@ -7,14 +7,28 @@ use std::os::fd::AsRawFd as _;
 use std::os::unix::ffi::OsStrExt as _;
 use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
+use agsh_base::sync::lock;
+use agsh_base::text;
 use agsh_common::rights::Rights;
-use agsh_policy::{Evaluator, links};
+use agsh_jobs::job::Failure;
+use agsh_policy::{Causes, Evaluator, Subject, links};
 
 #[derive(Default)]
 pub(crate) struct PathCheck {
     /// The manifest's evaluator and the run's temporary directory. `None` disables the check.
     rules: Option<(Evaluator, PathBuf)>,
+    switches: Mutex<Switches>,
+}
+
+#[derive(Default)]
+struct Switches {
+    causes: Causes,
+    /// The evaluator under those causes, once there is one.
+    narrowed: Option<Arc<Evaluator>>,
+    /// The index of each switch that a read has thrown here, with the path.
+    thrown: Vec<(usize, String)>,
 }
 
 /// An access that the manifest denies. It is carried as the payload of an [`io::Error`].
@@ -55,7 +69,39 @@ impl PinnedPath {
 
 impl PathCheck {
     pub(crate) fn new(evaluator: Evaluator, temporary: PathBuf) -> Self {
-        Self { rules: Some((evaluator, temporary)) }
+        Self { rules: Some((evaluator, temporary)), switches: Mutex::default() }
+    }
+
+    /// Answers [`agsh_jobs::job::Job::SyncSwitches`].
+    pub(crate) fn sync_switches(&self, causes: Causes) -> Result<Vec<(usize, String)>, Failure> {
+        let mut switches = lock(&self.switches);
+        if let Some((evaluator, _)) = &self.rules
+            && switches.causes != causes
+        {
+            let narrowed = evaluator.narrowed(0, &causes).map_err(|error| Failure::new(error.to_string()))?;
+            switches.narrowed = Some(narrowed.into());
+            switches.causes = causes;
+        }
+        Ok(switches.thrown.clone())
+    }
+
+    /// Notes the switches that reading the file at the real path `path` throws.
+    fn note_read(&self, path: &Path) {
+        let Some((evaluator, _)) = &self.rules else { return };
+        for (index, switch) in evaluator.sealed().switches.iter().enumerate() {
+            if switch.is_thrown_by_reading(&Subject::path(path)) && !path.is_dir() {
+                let thrown = &mut lock(&self.switches).thrown;
+                if thrown.iter().all(|(known, _)| *known != index) {
+                    thrown.push((index, text::from_os(path)));
+                }
+            }
+        }
+    }
+
+    /// Whether the same switches are thrown by reading each of two real paths.
+    fn throws_alike(&self, from: &Path, to: &Path) -> bool {
+        let mut switches = self.rules.iter().flat_map(|(evaluator, _)| &evaluator.sealed().switches);
+        switches.all(|it| it.is_thrown_by_reading(&Subject::path(from)) == it.is_thrown_by_reading(&Subject::path(to)))
     }
 
     pub(crate) fn is_disabled(&self) -> bool {
@@ -64,6 +110,8 @@ impl PathCheck {
 
     fn evaluate(&self, real: &Path, need: Rights) -> io::Result<()> {
         let Some((evaluator, temporary)) = &self.rules else { return Ok(()) };
+        let narrowed = lock(&self.switches).narrowed.clone();
+        let evaluator = narrowed.as_deref().unwrap_or(evaluator);
         // The kernel appends " (deleted)" to the path of an fd whose file was unlinked. A real name can end that way
         // too, so both readings must be allowed.
         let unmarked = real.as_os_str().as_bytes().strip_suffix(b" (deleted)").map(std::ffi::OsStr::from_bytes);
@@ -83,7 +131,11 @@ impl PathCheck {
             return Ok(PinnedPath::unchecked(path));
         }
         let pinned = PinnedPath::open(path, 0)?;
-        self.evaluate(&fs::read_link(&pinned.path)?, need)?;
+        let real = fs::read_link(&pinned.path)?;
+        self.evaluate(&real, need)?;
+        if need.contains(Rights::READ) {
+            self.note_read(&real);
+        }
         Ok(pinned)
     }
 
@@ -96,7 +148,11 @@ impl PathCheck {
             return self.check_existing(path, need);
         };
         let mut pinned = PinnedPath::open(parent, libc::O_DIRECTORY)?;
-        self.evaluate(&fs::read_link(&pinned.path)?.join(name), need)?;
+        let real = fs::read_link(&pinned.path)?.join(name);
+        self.evaluate(&real, need)?;
+        if need.contains(Rights::READ) {
+            self.note_read(&real);
+        }
         pinned.path.push(name);
         pinned.flags = libc::O_NOFOLLOW;
         Ok(pinned)
@@ -105,7 +161,7 @@ impl PathCheck {
     /// Whether the real paths `from` and `to` have the same rights to read, write and remove.
     pub(crate) fn keeps_rights(&self, from: &Path, to: &Path) -> bool {
         let rights = |path| [Rights::READ, Rights::WRITE, Rights::REMOVE].map(|need| self.evaluate(path, need).is_ok());
-        rights(from) == rights(to)
+        rights(from) == rights(to) && self.throws_alike(from, to)
     }
 
     /// Checks that the run may write `path`. Missing parent directories are created, but only after all of them and the

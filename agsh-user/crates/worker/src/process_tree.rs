@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, PipeReader, PipeWriter, Read as _, Write as _, pipe};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -101,6 +101,7 @@ impl ProcessTree {
             env: &program.env,
             stdio: theirs,
             place: Place::UnderSubreaper(their_socket.as_fd()),
+            while_held: &|| true,
         };
         let subreaper = worker.children.start(&command).map_err(|failure| {
             let mut refused = None;
@@ -126,6 +127,12 @@ impl ProcessTree {
             limit_hit: None,
             meter: is_metered.then(|| (DescendantMeter::of(subreaper.as_raw()), Instant::now())),
         })
+    }
+
+    /// Returns the command's three pipes, and the socket whose closing kills the tree.
+    pub(crate) fn fds(&self) -> Vec<BorrowedFd<'_>> {
+        let output = self.pipes.iter().flatten().map(AsFd::as_fd);
+        self.stdin.iter().map(AsFd::as_fd).chain(output).chain([self.subreaper.0.as_fd()]).collect()
     }
 
     /// Waits for one event and handles it. Returns early if `cancel` becomes readable or `deadline` passes.

@@ -28,6 +28,7 @@ use crate::children::{self, Children, Command, Status};
 use crate::commands::Commands;
 use crate::git_guard::NotifyServer;
 use crate::poll::poll_until;
+use crate::programs::Programs;
 use crate::recorder::RecorderLink;
 use crate::sockets::Sockets;
 use crate::state::Worker;
@@ -39,16 +40,14 @@ pub(crate) fn serve(mut handles: WorkerHandles) -> ! {
     let _ = SigSet::all().thread_block();
     let Ok((recorder, recorder_end)) = RecorderLink::new() else { std::process::exit(EXIT_FAILED.into()) };
     let commands = Arc::new(Commands::new(recorder, Arc::clone(&handles.rules)));
+    let programs = Arc::new(Programs::new(Arc::clone(&handles.rules), handles.tier, handles.watches_programs));
     // Only the main thread may write vetted files, so it does nothing but answer seccomp notifications. The supervisor
     // thread does the rest, and spawns the threads for jobs.
-    let root = handles.unmounted_root.take();
-    let covered = std::mem::take(&mut handles.covered);
-    let notify_server = handles
-        .seccomp_listener
-        .take()
-        .map(|listener| NotifyServer::new(listener, Arc::clone(&commands), Arc::clone(&handles.rules), root, covered));
+    let listener = handles.seccomp_listener.take();
+    let notify_server = listener
+        .map(|listener| NotifyServer::new(listener, Arc::clone(&commands), Arc::clone(&programs), &mut handles));
     let supervisor = std::thread::Builder::new().spawn(move || {
-        let _ = catch_unwind(AssertUnwindSafe(|| run_supervisor(handles, commands, recorder_end)));
+        let _ = catch_unwind(AssertUnwindSafe(|| run_supervisor(handles, commands, programs, recorder_end)));
         std::process::exit(EXIT_FAILED.into())
     });
     match (supervisor, notify_server) {
@@ -73,8 +72,13 @@ struct StartedRun {
 }
 
 /// The body of the supervisor thread. Runs the command, reports how the run ended, and exits the process.
-fn run_supervisor(mut run: WorkerHandles, commands: Arc<Commands>, recorder_end: UnixStream) -> ! {
-    let ending = match receive_command(&mut run, commands, recorder_end) {
+fn run_supervisor(
+    mut run: WorkerHandles,
+    commands: Arc<Commands>,
+    programs: Arc<Programs>,
+    recorder_end: UnixStream,
+) -> ! {
+    let ending = match receive_command(&mut run, commands, programs, recorder_end) {
         Ok(Some(started)) => {
             let worker = Arc::clone(&started.worker);
             let background = Arc::new(Background::default());
@@ -108,6 +112,7 @@ fn record_outcome(run: &WorkerHandles, outcome: Result<Ending>) -> Ending {
 fn receive_command(
     run: &mut WorkerHandles,
     commands: Arc<Commands>,
+    programs: Arc<Programs>,
     recorder_end: UnixStream,
 ) -> Result<Option<StartedRun>> {
     if let Some(filter) = &run.supervisor_filter {
@@ -140,7 +145,7 @@ fn receive_command(
     git_env::add_to(&mut start.env, &run.rules);
     let processes = run.processes.take().ok_or_else(|| Error::new("the worker has no /proc"))?;
     let worker = Arc::new(Worker {
-        children: Children::new(run.run, &start.env, processes, run.landlock_handles.take()),
+        children: Children::new(run.run, &start.env, processes, programs, run.landlock_handles.take()),
         commands,
         steps,
         sockets: Sockets::default(),
@@ -156,7 +161,7 @@ fn supervise(
     StartedRun { worker, start, stdio, terminal, signals, deadline }: StartedRun,
 ) -> Result<Ending> {
     let ended = |reason| Ok(Ending { reason, exit_code: None });
-    let command = match start_command(&worker, run, &start, stdio, terminal.as_ref())? {
+    let command = match start_command(&worker, background, run, &start, stdio, terminal.as_ref())? {
         Ok(command) => command,
         Err(exit_code) => return Ok(Ending { reason: Reason::Failed, exit_code: Some(exit_code.into()) }),
     };
@@ -208,7 +213,8 @@ fn supervise(
 
 /// Starts the run's own command, if it has one. The inner error is the exit code of a command that failed to start.
 fn start_command(
-    worker: &Worker,
+    worker: &Arc<Worker>,
+    background: &Arc<Background>,
     run: &WorkerHandles,
     start: &Start,
     stdio: Vec<OwnedFd>,
@@ -231,7 +237,20 @@ fn start_command(
         _ => stdio[slot].as_fd(),
     });
     let place = Place::Group(terminal.map(OwnedFd::as_fd));
-    let command = Command { argv: &start.argv, cwd: &run.rules.workspace, env: &BTreeMap::new(), stdio, place };
+    // The broker needs this thread in order to learn of a held command. Any message from the caller is a reason to
+    // stop.
+    let while_held = &|| {
+        let mut fds = [run.control.as_fd(), run.listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let _ = nix::poll::poll(&mut fds, nix::poll::PollTimeout::ZERO);
+        if fds[1].any() == Some(true)
+            && let Ok((broker, _)) = run.listener.accept()
+        {
+            dispatch::serve(worker, background, broker);
+        }
+        fds[0].any() == Some(false)
+    };
+    let command =
+        Command { argv: &start.argv, cwd: &run.rules.workspace, env: &BTreeMap::new(), stdio, place, while_held };
     match worker.children.start(&command) {
         Ok(pid) => {
             let _ = worker.commands.own.set(pid);

@@ -1,12 +1,12 @@
 //! Finds the process of the run that has made a connection to the gateway.
 
-use std::fs;
-use std::io;
 use std::os::fd::AsFd as _;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::{fs, io};
 
-use agsh_jobs::job::{Done, Reply, SocketHolder};
+use agsh_jobs::details::SocketHolder;
+use agsh_jobs::job::{Done, Reply};
 use agsh_sys::process::PidFd;
 use agsh_sys::stat::Stat;
 use agsh_sys::wire;
@@ -18,8 +18,14 @@ use crate::commands::Commands;
 const MAX_ENTRIES: usize = 20_000;
 const MAX_DEPTH: usize = 64;
 
+enum Wanted {
+    /// The process with a descriptor that has this link in `/proc`.
+    Holder(PathBuf),
+    Process(Pid),
+}
+
 struct Search {
-    link: PathBuf,
+    wanted: Wanted,
     entries_left: usize,
     /// The process that is being looked at, after its ancestors below the worker.
     lineage: Vec<Pid>,
@@ -43,7 +49,7 @@ impl Search {
             let children = fs::read_to_string(thread.join("children")).unwrap_or_default();
             for child in children.split_whitespace().rev().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw) {
                 self.lineage.push(child);
-                if self.lineage.len() < MAX_DEPTH && (self.finds_beneath(child) || self.is_held_by(child)) {
+                if self.lineage.len() < MAX_DEPTH && (self.finds_beneath(child) || self.is_wanted(child)) {
                     self.thread = thread.file_name().and_then(|name| name.to_str()?.parse().ok()).unwrap_or(0);
                     return true;
                 }
@@ -53,29 +59,37 @@ impl Search {
         false
     }
 
-    fn is_held_by(&mut self, pid: Pid) -> bool {
+    fn is_wanted(&mut self, pid: Pid) -> bool {
+        let link = match &self.wanted {
+            Wanted::Process(wanted) => return pid == *wanted,
+            Wanted::Holder(link) => link.clone(),
+        };
         let fds = self.entries(format!("/proc/{pid}/fd"));
-        fds.iter().rev().any(|fd| fs::read_link(fd).is_ok_and(|target| target == self.link))
+        fds.iter().rev().any(|fd| fs::read_link(fd).is_ok_and(|target| target == link))
     }
+}
+
+/// Describes a process. With it come a pidfd of it and, if it belongs to a command that the run's own command started,
+/// a pidfd of that.
+fn search(commands: &Commands, wanted: Wanted) -> Option<(SocketHolder, Vec<PidFd>)> {
+    let mut search = Search { wanted, entries_left: MAX_ENTRIES, lineage: Vec::new(), thread: 0 };
+    if !commands.may_read_proc() || !search.finds_beneath(Pid::this()) {
+        return None;
+    }
+    let (&top, &pid) = search.lineage.first().zip(search.lineage.last())?;
+    let mut fds = vec![PidFd::open(pid).ok()?];
+    fds.extend(commands.command_of(&search.lineage).and_then(|command| PidFd::open(command).ok()));
+    let origin = getsid(Some(top)).map_or(0, |session| session.as_raw().cast_unsigned());
+    Some((SocketHolder { name: Stat::read(pid.as_raw()).ok()?.name, origin, thread: search.thread }, fds))
+}
+
+pub(crate) fn describe(commands: &Commands, pid: Pid) -> Option<(SocketHolder, Vec<PidFd>)> {
+    search(commands, Wanted::Process(pid))
 }
 
 /// Answers [`agsh_jobs::job::Job::FindSocket`].
 pub(crate) fn find(commands: &Commands, broker: &UnixStream, inode: u64) -> io::Result<()> {
-    let mut search =
-        Search { link: format!("socket:[{inode}]").into(), entries_left: MAX_ENTRIES, lineage: Vec::new(), thread: 0 };
-    let mut fds = Vec::new();
-    let mut holder = None;
-    if commands.may_read_proc()
-        && search.finds_beneath(Pid::this())
-        && let Some((&top, &pid)) = search.lineage.first().zip(search.lineage.last())
-        && let Ok(process) = PidFd::open(pid)
-        && let Ok(stat) = Stat::read(pid.as_raw())
-    {
-        fds.push(process);
-        fds.extend(commands.command_of(&search.lineage).and_then(|command| PidFd::open(command).ok()));
-        let origin = getsid(Some(top)).map_or(0, |session| session.as_raw().cast_unsigned());
-        holder = Some(SocketHolder { name: stat.name, origin, thread: search.thread });
-    }
-    let fds: Vec<_> = fds.iter().map(PidFd::as_fd).collect();
+    let (holder, fds) = search(commands, Wanted::Holder(format!("socket:[{inode}]").into())).unzip();
+    let fds: Vec<_> = fds.iter().flatten().map(PidFd::as_fd).collect();
     wire::send_with(broker, &Reply::Done(Done { origin: 0, result: Ok(holder) }), &fds)
 }

@@ -2,6 +2,7 @@
 //! of the broker.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use agsh_base::sync::lock;
 use agsh_base::text;
+use agsh_common::marks::Marks;
 use agsh_common::rights::Rights;
 use agsh_jobs::details::{Destination, SocketJob};
 use agsh_jobs::job::{Done, Failure, Reply};
@@ -19,6 +21,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl;
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, Shutdown, SockFlag, SockType, SockaddrLike, SockaddrStorage, UnixAddr, sockopt,
 };
@@ -100,6 +103,16 @@ impl Sockets {
         table.open.insert(number, Arc::new(socket));
         Ok((number, peer))
     }
+}
+
+/// Does `work` under the rights of a process with these marks. The hooks read them from this thread's name.
+pub(crate) fn with_marks(marks: Marks, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let set_name = |suffix: &[u8]| -> io::Result<()> {
+        Ok(prctl::set_name(&CString::new([Marks::THREAD_PREFIX.as_bytes(), suffix].concat())?)?)
+    };
+    set_name(&marks.thread_suffix())?;
+    // After an error the thread ends, so it never does another job with these marks.
+    work().and(set_name(&[]))
 }
 
 fn send_result<T: Serialize>(

@@ -44,6 +44,8 @@ pub(crate) fn map(event: &Event, user: &Value) -> Mapped {
         Kind::PolicyChanged(change) => policy_change(change),
         Kind::RunRefused(refused) => run((OTHER, "Refuse")).blocked("", &name_or_unknown(&refused.reason)),
         Kind::FloorTightened(_) => run((8, "Update")).with_severity(Severity::Low),
+        Kind::SwitchThrown(_) => run((OTHER, "Drop Rights")).with_severity(Severity::Low),
+        Kind::ServerChanged(change) => server_change(change),
         Kind::ExecOutside(outside) => exec_outside(outside),
         Kind::HeadSigned(_) => log_activity((OTHER, "Sign")),
         Kind::HooksUnreliable(_) => {
@@ -154,6 +156,17 @@ fn policy_change(change: &proto::PolicyChanged) -> Mapped {
     entity(change_activity(&change.action), "policy", &change.path, "")
         .with_status(&change.error)
         .with_severity(severity)
+}
+
+fn server_change(change: &proto::ServerChanged) -> Mapped {
+    let server = |activity| entity(activity, "MCP server", &change.server, &change.by);
+    match change.action.as_str() {
+        "pinned" => server(CREATE),
+        "forgotten" => server(DELETE),
+        "withheld" => server(UPDATE).with_status(&render::server_change(change)).with_severity(Severity::Medium),
+        "failed" => server((OTHER, "Fail")).with_status(&name_or_unknown(&change.error)),
+        _ => server(UPDATE),
+    }
 }
 
 fn exec_outside(outside: &proto::ExecOutside) -> Mapped {

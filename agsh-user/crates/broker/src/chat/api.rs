@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use agsh_api::proto::{CapabilityRequest, Terms};
+use agsh_base::fairness::QuotaPermit;
 use agsh_ipc::run::RunId;
 use agsh_ipc::unattended::{CHAT_LABEL, LauncherCommand};
 
 use crate::control::{ControlApi, run_to_completion};
 use crate::error::ControlError;
-use crate::fairness::QuotaPermit;
 use crate::principal::{Principal, Scope};
 use crate::stored_launches::UnattendedLauncher;
 

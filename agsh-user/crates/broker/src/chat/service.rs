@@ -8,6 +8,7 @@ use agsh_api::proto::{ChatChanged, Terms};
 use agsh_audit::Log;
 use agsh_base::atomic_file;
 use agsh_base::error::Context as _;
+use agsh_base::fairness::{Holder, Quota, QuotaPermit};
 use agsh_base::home::Home;
 use agsh_ipc::launch::Launch;
 use agsh_ipc::run::RunId;
@@ -16,7 +17,6 @@ use prost::Message as _;
 use serde::{Deserialize, Serialize};
 
 use crate::error::ControlError;
-use crate::fairness::{Holder, Quota, QuotaPermit};
 use crate::identities::service::Identities;
 use crate::log_entry::user_event;
 use crate::principal::Principal;

@@ -8,6 +8,7 @@ use agsh_api::proto::{AddIdentityRequest, Event, Identity, IdentityChange, Token
 use agsh_api::render;
 use agsh_audit::Log;
 use agsh_audit::sqlite::Error;
+use agsh_base::fairness::Throttle;
 use agsh_base::text::quoted;
 use agsh_manifest::agent::{self, Tier};
 use agsh_stores::identities::{Hash, Store, StoredLogin};
@@ -15,7 +16,6 @@ use agsh_sys::clock;
 use tokio::sync::{Mutex, watch};
 
 use crate::error::ControlError;
-use crate::fairness::Throttle;
 use crate::log_entry::user_event;
 use crate::principal::{Principal, name_of};
 use crate::run::Run;

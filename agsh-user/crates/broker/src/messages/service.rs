@@ -8,6 +8,7 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, Receipt};
 use agsh_audit::Log;
 use agsh_audit::sqlite::Error;
+use agsh_base::fairness::Throttle;
 use agsh_base::text::quoted;
 use agsh_ipc::run::RunId;
 use agsh_stores::messages::Store;
@@ -15,7 +16,6 @@ use agsh_sys::clock;
 use tokio::sync::{Mutex, watch};
 
 use crate::error::ControlError;
-use crate::fairness::Throttle;
 use crate::random::random_hex;
 use crate::run_table::RunTable;
 

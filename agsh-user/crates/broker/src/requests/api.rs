@@ -93,7 +93,10 @@ impl ControlApi {
         };
         run_to_completion(async move {
             let _guard = run.requests.write_lock.lock().await;
-            let request = require_status(&run, &input.id, &[PENDING, REFUSED])?;
+            let mut request = require_status(&run, &input.id, &[PENDING, REFUSED])?;
+            if !input.command.is_empty() {
+                request = tokio::task::block_in_place(|| requests.for_command(&run, request, input.command))?;
+            }
             if standing_until_unix_nano != 0 {
                 requests.standing.check_room()?;
             }

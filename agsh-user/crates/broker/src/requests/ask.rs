@@ -7,9 +7,10 @@ use agsh_api::constants::PENDING;
 use agsh_api::proto::{CapabilityRequest, Denial};
 use agsh_api::verb_spec::Object;
 use agsh_base::error::Context as _;
+use agsh_host::Host;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_policy::error::Error;
-use agsh_policy::{Evaluator, Host, RequestedRights, verbs};
+use agsh_policy::{Evaluator, RequestedRights, verbs};
 use agsh_stores::request_status::{APPROVED, REFUSED, REVOKED};
 use agsh_verbs::MAX_REASON_BYTES;
 use serde_json::Value;
@@ -24,20 +25,28 @@ use crate::run::Run;
 const MAX_PENDING: usize = 8;
 
 impl Requests {
-    /// Parses the rights that `manifest` requests, and checks that an approval could give them to `run`. This function
-    /// blocks.
+    /// Parses the rights that `request` asks for, and checks that an approval could give them to `run`. Of the switches
+    /// in `request.gives_back`, those are kept that stand in their way. This function blocks.
     pub(crate) fn validate_request(
         &self,
         run: &RunRecord,
-        id: &str,
-        manifest: &Object,
+        request: &CapabilityRequest,
     ) -> Result<RequestedRights, ControlError> {
         let invalid = |error: Error| ControlError::Invalid(error.to_string());
-        let requested_rights =
-            RequestedRights::parse(manifest, &run.sealed, &format!("grant {id}")).map_err(invalid)?;
+        let manifest = serde_json::from_str(&request.manifest).context("cannot read the request")?;
+        let origin = format!("grant {}", request.id);
+        let mut requested_rights =
+            RequestedRights::parse(&manifest, request.command.clone(), &run.sealed, &origin).map_err(invalid)?;
+        let thrown = request.gives_back.try_into().unwrap_or(0);
+        requested_rights.gives_back = run.sealed.switches_against(&requested_rights, thrown).map_err(invalid)?;
         requested_rights.check(&run.sealed).map_err(invalid)?;
         let mut widened = RunRecord { sealed: run.sealed.widened([&requested_rights]), ..run.clone() };
         Host::load(&self.home).and_then(|host| host.check_ceiling(&mut widened.sealed, &self.home)).map_err(invalid)?;
+        if run.tier == Tier::Landlock && requested_rights.has_rights() && !request.command.is_empty() {
+            return Err(ControlError::Invalid(
+                "the landlock tier cannot give a right to one command; ask for the whole run".into(),
+            ));
+        }
         if run.tier == Tier::Landlock && requested_rights.needs_kernel() {
             return Err(ControlError::Invalid(
                 "the landlock tier can give a live run only verbs and HTTP rules; the rest takes a new run".into(),
@@ -66,6 +75,7 @@ impl Requests {
         self: Arc<Self>,
         run: Arc<Run>,
         manifest: Object,
+        command: Vec<String>,
         reason: String,
         held: bool,
     ) -> Result<CapabilityRequest, ControlError> {
@@ -83,12 +93,19 @@ impl Requests {
         let requests = Arc::clone(&self);
         let requester = Arc::clone(&run);
         let draft = move || {
-            let id = random_hex::<4>()?;
             let record = requester.record();
-            let requested_rights = requests.validate_request(record, &id, &manifest)?;
-            let before = &requester.base_evaluator;
-            let after =
-                Evaluator::new(record.sealed.widened([&requested_rights])).context("cannot read the request")?;
+            let draft = CapabilityRequest {
+                manifest: Value::from(manifest).to_string(),
+                command,
+                gives_back: requester.switches.thrown().into(),
+                ..requester.blank_request(random_hex::<4>()?)
+            };
+            let requested_rights = requests.validate_request(record, &draft)?;
+            let causes = requester.switches.causes(0);
+            let before = requester.base_evaluator.narrowed(0, &causes).context("cannot read the request")?;
+            let after = Evaluator::new(record.sealed.widened([&requested_rights]))
+                .and_then(|after| after.narrowed(0, &causes))
+                .context("cannot read the request")?;
             let would_be_allowed = |denial: &Denial| {
                 after.allows_recorded(&denial.operation, &denial.target)
                     && !before.allows_recorded(&denial.operation, &denial.target)
@@ -97,9 +114,9 @@ impl Requests {
                 reason: reason.trim().into(),
                 rights: requested_rights.rights(&record.sealed),
                 denials: recent_denials(&requests.log, record.id.to_string(), would_be_allowed)?,
-                manifest: Value::from(manifest).to_string(),
+                gives_back: requested_rights.gives_back.into(),
                 held,
-                ..requester.blank_request(id)
+                ..draft
             };
             Ok::<_, ControlError>(request)
         };

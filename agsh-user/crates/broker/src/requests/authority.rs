@@ -24,9 +24,15 @@ pub(crate) struct RunAuthority(pub Arc<Requests>);
 
 #[tonic::async_trait]
 impl Authority for RunAuthority {
-    async fn ask(&self, run: RunId, manifest: Object, reason: String) -> Result<CapabilityRequest, Failure> {
+    async fn ask(
+        &self,
+        run: RunId,
+        manifest: Object,
+        command: Vec<String>,
+        reason: String,
+    ) -> Result<CapabilityRequest, Failure> {
         let run = self.0.runs.require_live(run)?;
-        run_to_completion(Arc::clone(&self.0).ask(run, manifest, reason, false)).await.map_err(failure)
+        run_to_completion(Arc::clone(&self.0).ask(run, manifest, command, reason, false)).await.map_err(failure)
     }
 
     fn could_grant(&self, run: &RunRecord, manifest: &serde_json::Value) -> bool {

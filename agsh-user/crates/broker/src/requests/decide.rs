@@ -77,8 +77,7 @@ impl Requests {
         let asked = request.clone();
         let prepare = move || {
             let record = owner.record();
-            let manifest = serde_json::from_str(&asked.manifest).context("cannot read the request")?;
-            let requested_rights = requests.validate_request(record, &asked.id, &manifest)?;
+            let requested_rights = requests.validate_request(record, &asked)?;
             if requested_rights.rights(&record.sealed) != asked.rights {
                 return Err(ControlError::Conflict(
                     "a link has changed since the request was made, so the run must ask again".into(),
@@ -86,6 +85,11 @@ impl Requests {
             }
             let parent = if from_parent { requests.runs.parent_of(record) } else { None };
             let Some(parent) = parent else { return Ok((requested_rights, u64::MAX)) };
+            if asked.gives_back != 0 || !asked.command.is_empty() {
+                return Err(ControlError::Denied(
+                    "only a person approves a command, or gives back what a switch has taken".into(),
+                ));
+            }
             let lent = owner.grants_at(clock::since_boot_nanos());
             let grants = parent.grants_at(clock::since_boot_nanos());
             let lasts = subset::grant_expiry(
@@ -93,7 +97,7 @@ impl Requests {
                 &lent.iter().filter(|grant| grant.from_parent).collect::<Vec<_>>(),
                 &requested_rights,
                 &parent.record().sealed,
-                &grants.iter().collect::<Vec<_>>(),
+                &grants.iter().filter(|grant| grant.reaches(0)).collect::<Vec<_>>(),
             );
             Ok((requested_rights, lasts.map_err(|error| ControlError::Denied(error.to_string()))?))
         };
@@ -119,11 +123,15 @@ impl Requests {
             until_nanos,
             from_parent,
             revoked: false,
+            serial: 0,
         };
         if let Err(problem) = self.enforcer.regrant(run.record().id, Change::Add(grant)).await {
             let note = format!("an approval could not be applied: {problem}");
             self.record_request(run, CapabilityRequest { note, ..request }).await?;
             return Err(ControlError::Conflict(problem));
+        }
+        if !approved.command.is_empty() {
+            run.send_tickets().await;
         }
         run.remember(approved.clone());
         Ok(approved)
@@ -164,6 +172,9 @@ impl Requests {
             .regrant(run.record().id, Change::End(request.id.clone()))
             .await
             .map_err(ControlError::Unavailable)?;
+        if !request.command.is_empty() {
+            run.send_tickets().await;
+        }
         let until_unix_nano = clock::now_unix_nano();
         let revoked = CapabilityRequest { status: REVOKED.into(), decided_by: by.into(), until_unix_nano, ..request };
         Ok(self.record_request(run, revoked).await?)

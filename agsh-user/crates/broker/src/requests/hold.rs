@@ -15,7 +15,7 @@ use crate::run::Run;
 /// The note of an approval that the person at the terminal gave once.
 pub(crate) const ONCE_NOTE: &str = "once";
 /// How long a connection is held. A program's own timeout is seldom longer.
-const HOLD_TIMEOUT: Duration = Duration::from_mins(2);
+pub(crate) const HOLD_TIMEOUT: Duration = Duration::from_mins(2);
 /// How long a grant for one connection lasts once it is in force. The held programs need a moment to connect.
 const ONCE_DURATION: Duration = Duration::from_secs(5);
 /// How often a held connection checks that someone is still at the terminal.
@@ -44,7 +44,11 @@ impl Requests {
             return Some(id.clone());
         }
         let reason = "A program is waiting to connect.".into();
-        let id = Arc::clone(&self).ask(Arc::clone(&run), manifest.as_object()?.clone(), reason, true).await.ok()?.id;
+        let id = Arc::clone(&self)
+            .ask(Arc::clone(&run), manifest.as_object()?.clone(), Vec::new(), reason, true)
+            .await
+            .ok()?
+            .id;
         held.insert(key, id.clone());
         tokio::spawn(self.close_held(Arc::clone(&run), id.clone()));
         Some(id)

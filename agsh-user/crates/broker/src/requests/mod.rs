@@ -4,11 +4,14 @@ mod api;
 mod ask;
 
 pub(crate) mod authority;
+mod commands;
 mod decide;
 pub(crate) mod denials;
+mod evaluators;
 pub(crate) mod history;
 mod hold;
 mod reconcile;
 pub(crate) mod run_state;
 pub(crate) mod service;
 mod terminal;
+mod tickets;

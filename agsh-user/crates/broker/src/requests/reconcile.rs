@@ -7,8 +7,6 @@ use agsh_api::constants::{END_OF_RUN, PENDING};
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, CapabilityRequest, Event};
 use agsh_audit::Error;
-use agsh_base::sync::lock;
-use agsh_policy::{Evaluator, Grant, List};
 use agsh_stores::request_status::{APPROVED, EXPIRED, REVOKED, closed, is_open};
 use agsh_sys::clock;
 
@@ -76,53 +74,6 @@ impl Run {
             }
         });
         self.requests.terminal.send_replace(());
-    }
-
-    pub(crate) fn grants_at(&self, nanos: u64) -> Vec<Grant> {
-        self.requests.grants.borrow().iter().filter(|grant| grant.holds_at(nanos)).cloned().collect()
-    }
-
-    /// Returns the evaluator for the manifest and the grants that were in force at `nanos` on the boot clock.
-    pub(crate) fn evaluator_at(&self, nanos: u64) -> Arc<Evaluator> {
-        let grants = self.grants_at(nanos);
-        let mut cache = lock(&self.requests.evaluator_cache);
-        let added_floor = lock(&self.requests.added_floor);
-        if grants.is_empty() && added_floor.is_empty() {
-            return Arc::clone(&self.base_evaluator);
-        }
-        if let Some((cached_grants, evaluator)) = &*cache
-            && *cached_grants == grants
-        {
-            return Arc::clone(evaluator);
-        }
-        let with = |grants: &[Grant]| {
-            let mut sealed = self.record().sealed.widened(grants.iter().map(|grant| &grant.requested));
-            sealed.lists.extend(added_floor.iter().cloned());
-            Evaluator::in_force(sealed).map(Arc::new)
-        };
-        // The enforcer has ended a run whose manifest is not valid with the added floor.
-        let evaluator = with(&grants).or_else(|_| with(&[])).unwrap_or_else(|_| Arc::clone(&self.base_evaluator));
-        *cache = Some((grants, Arc::clone(&evaluator)));
-        evaluator
-    }
-
-    pub(crate) fn set_grants(&self, grants: Vec<Grant>) {
-        self.requests.grants.send_replace(grants);
-        self.apply_grants();
-    }
-
-    pub(crate) fn set_floor(&self, added: Vec<List>) {
-        *lock(&self.requests.added_floor) = added;
-        *lock(&self.requests.evaluator_cache) = None;
-        self.apply_grants();
-    }
-
-    fn apply_grants(&self) {
-        let _applying = lock(&self.requests.applying);
-        let evaluator = self.evaluator_at(clock::since_boot_nanos());
-        if !Arc::ptr_eq(&evaluator, &self.context.evaluator()) {
-            self.context.set_evaluator(evaluator);
-        }
     }
 
     /// Returns the new state of each request whose logged state disagrees with the grants and the current time.

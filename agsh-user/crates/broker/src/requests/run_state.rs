@@ -1,10 +1,10 @@
 //! The requests and grants of one run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use agsh_api::proto::CapabilityRequest;
-use agsh_policy::{Evaluator, Grant, List};
+use agsh_policy::{Causes, Evaluator, Grant, List};
 use tokio::sync::watch;
 
 /// What a run has requested, and the grants that it holds as a result.
@@ -25,6 +25,11 @@ pub(crate) struct RunRequests {
     pub write_lock: tokio::sync::Mutex<()>,
     /// Held while the run's evaluator is replaced, so that an older one cannot overwrite a newer one.
     pub applying: Mutex<()>,
-    /// The evaluator that was built last, with the grants that it includes.
-    pub evaluator_cache: Mutex<Option<(Vec<Grant>, Arc<Evaluator>)>>,
+    /// Held while the worker is sent the approved commands, for the same reason.
+    pub sending_tickets: tokio::sync::Mutex<()>,
+    /// The evaluators that were built last, newest first.
+    pub evaluator_cache: Mutex<VecDeque<(Circumstances, Arc<Evaluator>)>>,
 }
+
+/// What sets a process's rights apart from the manifest: its grants, its rules for programs, and the thrown switches.
+pub(crate) type Circumstances = (Vec<Grant>, u8, Causes);

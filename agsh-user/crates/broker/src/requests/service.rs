@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use agsh_audit::Log;
+use agsh_base::fairness::Throttle;
 use agsh_base::home::Home;
 use agsh_stores::standing::StandingApprovals;
 
 use crate::enforcer_client::EnforcerClient;
-use crate::fairness::Throttle;
 use crate::identities::service::Identities;
 use crate::run_table::RunTable;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use agsh_api::constants::{ANSWER_FOR_RUN, ANSWER_NO, ANSWER_ONCE, PENDING};
 use agsh_api::proto::{AnswerRequest, CapabilityRequest};
 use agsh_base::error::Context as _;
-use agsh_policy::Host;
+use agsh_host::Host;
 use tokio::sync::mpsc;
 
 use crate::control::{ControlApi, run_to_completion};

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use agsh_api::proto::event::Kind;
 use agsh_api::proto::{AddTriggerRequest, AddTriggerResponse, Trigger, TriggerChanged};
+use agsh_base::fairness::Throttle;
 use agsh_base::sync::lock;
 use agsh_base::text::quoted;
 use agsh_ipc::launch::Launch;
@@ -16,7 +17,6 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::ControlError;
-use crate::fairness::Throttle;
 use crate::log_entry::user_event;
 use crate::principal::Principal;
 use crate::random::random_hex;

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use agsh_api::proto::Trigger;
 use agsh_audit::Log;
+use agsh_base::fairness::Throttle;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_base::text;
@@ -15,7 +16,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::error::ControlError;
-use crate::fairness::Throttle;
 use crate::log_readers::LogReaders;
 use crate::run_table::RunTable;
 use crate::stored_launches::LaunchClient;

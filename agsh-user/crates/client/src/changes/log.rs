@@ -63,7 +63,7 @@ fn member(event: &Event) -> Option<Member> {
     Some(Member {
         id: event.run_id.clone(),
         parent: started.parent_run_id.clone(),
-        is_engine: started.engine,
+        is_engine: started.engine || !started.server.is_empty(),
         command: text::clip(&text::command_line(&started.command)),
         started: event.time_unix_nano,
         ended: None,

@@ -19,6 +19,7 @@ pub(crate) mod pause;
 pub(crate) mod ps;
 pub(crate) mod requests;
 pub(crate) mod secret;
+pub(crate) mod tools;
 pub(crate) mod trigger;
 pub(crate) mod undo;
 pub mod verify;

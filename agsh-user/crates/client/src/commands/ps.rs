@@ -37,7 +37,8 @@ fn table(runs: &[Run]) -> String {
         let pid = if run.pid == 0 { "-".into() } else { run.pid.to_string() };
         let user = render::qualified_name(&run.user, &run.identity);
         let started = proto::rfc3339(run.started_unix_nano, 0);
-        let command = render::command(&run.command);
+        let server = if run.server.is_empty() { String::new() } else { format!("(server {}) ", run.server) };
+        let command = server + &render::command(&run.command);
         [&run.run_id, &user, &run.state, &pid, &run.enforcement, &started, &run.workspace, &command].map(Clone::clone)
     });
     output::table(["RUN", "USER", "STATE", "PID", "ENFORCEMENT", "STARTED", "WORKSPACE", "COMMAND"], rows)

@@ -33,6 +33,9 @@ pub(crate) enum Command {
         /// A message for the agent.
         #[arg(long, value_name = "TEXT")]
         note: Option<String>,
+        /// Give the rights to one start of this command and to all that it starts, and not to the whole run.
+        #[arg(last = true)]
+        command: Vec<String>,
     },
     /// Refuse a request.
     Refuse {
@@ -65,12 +68,13 @@ async fn act(home: &Home, command: Command) -> anyhow::Result<ExitCode> {
                 requests => requests.iter().map(show).collect::<Vec<_>>().join("\n\n"),
             }
         }
-        Command::Approve { id, seconds, standing, note } => changed(
+        Command::Approve { id, seconds, standing, note, command } => changed(
             service
                 .approve(ApproveRequest {
                     id,
                     seconds,
                     standing_seconds: standing.unwrap_or(0),
+                    command,
                     note: note.unwrap_or_default(),
                 })
                 .await,

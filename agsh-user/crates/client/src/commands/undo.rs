@@ -1,6 +1,6 @@
 //! `agsh undo`: takes back what a run has changed in its workspace.
 
-use std::io::{BufRead as _, Read as _, Write as _, stderr, stdin, stdout};
+use std::io::stdout;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -20,7 +20,7 @@ use crate::changes::record::{Record, RunChoice};
 
 /// How many steps are shown before the question, and how many paths that are left.
 const MAX_SHOWN: usize = 50;
-const MAX_ANSWER_BYTES: u64 = 64;
+
 /// How many earlier runs are searched for one that has changed something.
 const MAX_SEARCHED: usize = 100;
 
@@ -84,7 +84,7 @@ fn undo(args: &Args) -> anyhow::Result<ExitCode> {
                 "This includes any edit of your own from while the run was at work, which agsh cannot tell apart here.",
             )?;
         }
-        if !is_confirmed()? {
+        if !output::confirm("Go ahead?")? {
             print_error("nothing was changed; pass --yes to undo without being asked");
             return Ok(ExitCode::FAILURE);
         }
@@ -147,14 +147,4 @@ fn finish(scope: &Scope, left: &[Left], limit: usize) -> anyhow::Result<ExitCode
         say(&format!("  and leave {} more, which --dry-run lists", left.len() - limit))?;
     }
     Ok(if left.iter().any(|left| left.reason.is_shortfall()) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-fn is_confirmed() -> anyhow::Result<bool> {
-    write!(stderr(), "Go ahead? [y/N] ")?;
-    let mut answer = Vec::new();
-    stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer).context("cannot read the answer")?;
-    if !answer.ends_with(b"\n") {
-        writeln!(stderr())?;
-    }
-    Ok([&b"y"[..], b"yes"].iter().any(|word| answer.trim_ascii().eq_ignore_ascii_case(word)))
 }

@@ -41,7 +41,7 @@ pub(crate) fn start(
     sealed: &SealedManifest,
     logins: Vec<Login>,
 ) -> anyhow::Result<Option<Companion>> {
-    let rules = sealed.requests_with_engine();
+    let rules = sealed.requests_of_all_sandboxes();
     let named: Vec<_> = rules.filter_map(HttpRule::secret).collect();
     let mut commands = match &sealed.survey.user_config {
         Some(directory) if !named.is_empty() => store::load(directory)?,

@@ -17,6 +17,8 @@ pub(crate) struct Draft {
     pub values: BTreeMap<String, String>,
     /// The keys that cannot be written because the log redacts their values.
     pub left_out: Vec<String>,
+    /// The tables of `[[programs]]`, `[[after]]` and `[servers]`, as TOML.
+    pub tables: Vec<String>,
 }
 
 impl Draft {
@@ -57,6 +59,9 @@ impl Draft {
                 let _ = writeln!(text, "\n[{table}]");
             }
             let _ = writeln!(text, "{key} = {value}");
+        }
+        for table in self.tables {
+            let _ = write!(text, "\n{table}");
         }
         text
     }

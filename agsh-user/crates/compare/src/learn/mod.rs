@@ -5,6 +5,7 @@ mod draft;
 mod learner;
 mod network;
 mod paths;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod unused;
@@ -67,6 +68,7 @@ pub fn learn(trace: &Trace, original: &SealedManifest, home: &Home, title: &str)
     learner.add_paths(&mut draft, roles.iter().any(|role| role == "git"));
     learner.add_network(&mut draft);
     learner.carry_over(&mut draft);
+    learner.add_tables(&mut draft);
     let left_out = std::mem::take(&mut draft.left_out);
     let by_hand = left_out.iter().map(|key| format!("the log has no value of {key}; copy it by hand"));
     let manifest = format!("# {}\n{}", text::printable(title), draft.write());

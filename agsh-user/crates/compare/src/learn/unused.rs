@@ -76,7 +76,7 @@ impl Learner<'_> {
             },
             AccessQuery::Listen(target) => holds(target, true),
             AccessQuery::Lookup(name) => HostName::parse(name).is_ok_and(|name| names(&name)),
-            AccessQuery::Verb(_) | AccessQuery::Request(..) => false,
+            AccessQuery::Verb(_) | AccessQuery::Request(..) | AccessQuery::Command(..) => false,
         }
     }
 }

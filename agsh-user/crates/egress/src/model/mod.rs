@@ -1,5 +1,6 @@
 //! The model gateway, which a run's programs use as a server of OpenAI's, Anthropic's or Gemini's protocol. It adds the
-//! API key, meters tokens, retries temporary failures, and switches to the fallback server if the main one is unavailable.
+//! API key, meters tokens, retries temporary failures, and switches to the fallback server if the main one is
+//! unavailable.
 
 mod meter;
 mod problem;
@@ -177,7 +178,7 @@ impl ModelGateway {
             target: Target::parse(&model_request.route.url_at(server)).map_err(Fault::Invalid)?,
             headers,
             body: Full::new(Bytes::from(body)).map_err(Into::into).boxed(),
-            secret: SecretChoice::OfModel(Box::new(server.rule.clone())),
+            secret: SecretChoice::OfRule(Box::new(server.rule.clone())),
             via: Via::Model,
             upgrade: None,
         };

@@ -12,5 +12,5 @@ mod temporary;
 pub use crate::details::files::{Edit, Edited, FileMetadata, FileRead, FileWritten, Kind, Listing, ReadRange};
 pub use crate::details::processes::{Exec, ExecResult, FollowRequest, JobOutput, JobState, Program};
 pub use crate::details::search::{Found, FoundFile, FoundLine, Search, SearchScope};
-pub use crate::details::sockets::{Destination, SocketJob};
+pub use crate::details::sockets::{Destination, SocketHolder, SocketJob};
 pub use crate::details::temporary::{is_temporary_name, temporary_name};

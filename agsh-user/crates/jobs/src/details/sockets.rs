@@ -39,3 +39,13 @@ pub enum SocketJob {
         socket: u64,
     },
 }
+
+/// A process of the run, as the worker sees it.
+#[derive(Serialize, Deserialize)]
+pub struct SocketHolder {
+    pub name: String,
+    /// As in [`crate::job::Done`].
+    pub origin: u32,
+    /// The worker's thread that started the process's topmost ancestor.
+    pub thread: u32,
+}

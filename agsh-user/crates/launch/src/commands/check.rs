@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
+use agsh_host::files;
 use agsh_manifest::redacted;
-use agsh_policy::host::files;
 use agsh_policy::{Evaluator, Mounts, Roles, SealedManifest, compile};
 use anyhow::Context as _;
 
@@ -74,7 +74,7 @@ fn check_host(path: &Path) -> anyhow::Result<()> {
 fn check(flags: &PolicyFlags) -> anyhow::Result<SealedManifest> {
     let sealed = flags.seal_as_user(&Home::from_env())?;
     let mounts = own_mounts()?;
-    for sealed in [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten() {
+    for sealed in sealed.sandboxes() {
         compile::compile(&sealed, &mounts)?;
         for warning in Evaluator::new(sealed)?.cancelled_grants() {
             eprintln!("agsh: warning: {warning}");

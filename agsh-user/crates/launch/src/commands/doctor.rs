@@ -6,12 +6,12 @@ use std::process::ExitCode;
 use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::{output, text};
+use agsh_host::{Host, files};
 use agsh_ipc::check::Check;
 use agsh_ipc::host_checks;
 use agsh_ipc::installation::Installation;
 use agsh_ipc::launch::{Reply, Request};
-use agsh_policy::host::files;
-use agsh_policy::{Host, Mode};
+use agsh_policy::Mode;
 use anyhow::bail;
 
 use crate::flags::PolicyFlags;

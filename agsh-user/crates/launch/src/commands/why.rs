@@ -1,6 +1,7 @@
 //! `agsh why`: reports whether a run would be allowed an operation, and which rule decides that.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Write as _;
 use std::io::Write as _;
 use std::os::unix::ffi::OsStrExt as _;
 use std::path::{Path, PathBuf};
@@ -35,13 +36,27 @@ pub struct Args {
     /// Answer for the run's own command under the manifest's [engine], and not for the run's verbs.
     #[arg(long)]
     engine: bool,
+    /// Answer for the sandbox of this server of the manifest.
+    #[arg(long, value_name = "NAME", conflicts_with = "engine")]
+    server: Option<String>,
+    /// Answer for a process under this command, as in 'npm install'. Words like NAME=value before it are its variables.
+    #[arg(long, value_name = "WORDS")]
+    command: Option<String>,
+    /// The working directory of --command, from the workspace.
+    #[arg(long, value_name = "DIR", requires = "command")]
+    cwd: Option<PathBuf>,
+    /// Answer for the time after every switch of [[after]] is thrown.
+    #[arg(long)]
+    after: bool,
     /// Print the decision as JSON.
     #[arg(long)]
     json: bool,
     operation: Operation,
-    /// A path (absolute, or relative to the workspace), HOST:PORT, @NAME for an abstract socket, or a URL with an
-    /// optional HTTP method before it.
+    /// A path (absolute, or relative to the workspace), HOST:PORT, @NAME for an abstract socket, a URL with an
+    /// optional HTTP method before it, or a verb.
     target: OsString,
+    /// The program's arguments, for exec. Put `--` before them if one starts with a dash.
+    arguments: Vec<String>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +68,7 @@ enum Operation {
     Listen,
     Unix,
     Http,
+    Call,
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "every command has this signature")]
@@ -84,6 +100,9 @@ struct Answer {
     decision: Decision,
     /// The verbs refuse the operation, but this tier does not stop a program from doing it directly.
     only_verbs_refuse: bool,
+    /// Where each switch is written that the operation throws.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    throws: Vec<String>,
     /// The answer for the manifest's `[engine]`, if it differs from this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     engine: Option<Box<Self>>,
@@ -91,9 +110,14 @@ struct Answer {
 
 fn decide(args: &Args) -> anyhow::Result<Answer> {
     ensure!(!args.target.is_empty(), "the target is empty");
+    ensure!(args.arguments.is_empty() || args.operation == Operation::Exec, "only exec takes words after its target");
     let MergedFlags { policy: flags, enforcement, .. } = args.policy.merge_task_file()?;
     let tier = args.enforcement.or(enforcement).unwrap_or_default();
     let sealed = flags.seal_as_user(&Home::from_env())?;
+    if let Some(name) = &args.server {
+        let missing = || format!("the manifest has no local server {}", text::quoted(name));
+        return answer(args, sealed.for_server(name).with_context(missing)?, tier);
+    }
     let engine = sealed.for_engine().map(|engine| answer(args, engine, tier)).transpose()?;
     if args.engine {
         return engine.context("the manifest has no [engine]; drop --engine");
@@ -109,10 +133,32 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
             guards::hide_if_secret(&mut sealed, &path)?;
         }
     }
-    let evaluator = Evaluator::new(sealed)?;
-    let (mut decision, access) = evaluate(args, &evaluator)?;
+    let whole = Evaluator::new(sealed)?;
+    let sealed = whole.sealed();
+    let active = if args.after { u8::MAX } else { 0 };
+    let programs = if tier == Tier::Bpf { layers(args, sealed) } else { 0 };
+    let evaluator =
+        if (programs, active) == (0, 0) { whole.clone() } else { query::narrowed(&whole, programs, active)? };
+    let (mut decision, access) = evaluate(args, &evaluator, sealed)?;
+    let access_query = access_query(args, sealed)?;
+    if decision.allowed && args.operation == Operation::Exec {
+        let program = text::from_os(&args.target);
+        let words = [program.clone()].into_iter().chain(args.arguments.clone()).collect();
+        let gate =
+            query::decide(&evaluator, &AccessQuery::Command(program, words), sealed).map_err(anyhow::Error::msg)?;
+        if !gate.allowed {
+            return Ok(Answer { decision: gate, only_verbs_refuse: false, throws: Vec::new(), engine: None });
+        }
+    }
+    let throwing = if decision.allowed { query::throws(sealed, &access_query) & !active } else { 0 };
+    let throws = sealed.switches.iter().enumerate().filter(|(index, _)| throwing >> index & 1 != 0);
+    let throws: Vec<_> = throws.map(|(_, switch)| switch.origin.clone()).collect();
+    for origin in &throws {
+        let _ = write!(decision.message, " That throws the switch at {}.", text::printable(origin));
+    }
     let only_verbs_refuse = match access {
-        Some(access) if tier == Tier::Landlock && !decision.allowed => !landlock_enforces(&evaluator, &access)?,
+        Some(_) if tier == Tier::Landlock && decision.source() == "after" => true,
+        Some(access) if tier == Tier::Landlock && !decision.allowed => !landlock_enforces(&whole, &access)?,
         _ => false,
     };
     if only_verbs_refuse {
@@ -123,20 +169,46 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
             decision.operation, decision.target, decision.rule
         ));
     }
-    Ok(Answer { decision, only_verbs_refuse, engine: None })
+    Ok(Answer { decision, only_verbs_refuse, throws, engine: None })
+}
+
+/// Returns the layers of `[[programs]]` that hold under `--command`.
+fn layers(args: &Args, sealed: &SealedManifest) -> u8 {
+    let Some(command) = &args.command else { return 0 };
+    let all: Vec<String> = command.split_whitespace().map(Into::into).collect();
+    let (variables, words) = all.split_at(all.iter().take_while(|word| word.contains('=')).count());
+    let cwd = sealed.workspace.join(args.cwd.as_deref().unwrap_or(Path::new(""))).components().collect::<PathBuf>();
+    query::rule_on(sealed, words.first().map_or("", String::as_str), words, variables, &cwd).layers
+}
+
+fn access_query(args: &Args, sealed: &SealedManifest) -> anyhow::Result<AccessQuery> {
+    let target = text::from_os(&args.target);
+    Ok(match args.operation {
+        Operation::Call => AccessQuery::Verb(target),
+        Operation::Http => {
+            let (method, url) = target.split_once(' ').unwrap_or(("GET", &target));
+            AccessQuery::Request(method.into(), url.into())
+        }
+        Operation::Listen => AccessQuery::Listen(target),
+        Operation::Connect => AccessQuery::Connect(target),
+        Operation::Read | Operation::Exec => {
+            AccessQuery::Path(locate(&args.target, args.operation, sealed)?, Rights::READ)
+        }
+        Operation::Write | Operation::Unix => AccessQuery::Path(target.into(), Rights::NONE),
+    })
 }
 
 /// Evaluates the operation. Also returns the access that a program would request from the kernel, or `None` if the
 /// operation goes through the broker.
-fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Option<Access>)> {
+fn evaluate(args: &Args, evaluator: &Evaluator, sealed: &SealedManifest) -> anyhow::Result<(Decision, Option<Access>)> {
     let mounts = own_mounts()?;
-    let table = compile::compile(evaluator.sealed(), &mounts)?;
+    let table = compile::compile(sealed, &mounts)?;
     match (args.operation, args.target.as_bytes()) {
-        (Operation::Connect | Operation::Listen | Operation::Http, target) => {
+        (Operation::Connect | Operation::Listen | Operation::Http | Operation::Call, target) => {
             let target = text::from_bytes(target);
-            let decision = decide_network(evaluator, args.operation, &target)
+            let decision = query::decide(evaluator, &access_query(args, sealed)?, sealed)
                 .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
-            if args.operation == Operation::Http {
+            if matches!(args.operation, Operation::Http | Operation::Call) {
                 return Ok((decision, None));
             }
             // Landlock restricts ports and not addresses, so any address can stand in for a host name.
@@ -166,18 +238,6 @@ fn evaluate(args: &Args, evaluator: &Evaluator) -> anyhow::Result<(Decision, Opt
             Ok((decide_path(evaluator, &mounts, &table, &path, need), Some(Access::Path { path, need })))
         }
     }
-}
-
-fn decide_network(evaluator: &Evaluator, operation: Operation, target: &str) -> Result<Decision, String> {
-    let access_query = match operation {
-        Operation::Http => {
-            let (method, url) = target.split_once(' ').unwrap_or(("GET", target));
-            AccessQuery::Request(method.into(), url.into())
-        }
-        Operation::Listen => AccessQuery::Listen(target.into()),
-        _ => AccessQuery::Connect(target.into()),
-    };
-    query::decide(evaluator, &access_query, evaluator.sealed())
 }
 
 /// Resolves `target` to the real path that the run would reach by that name.

@@ -26,7 +26,9 @@ pub(super) struct Layout {
 pub(super) fn lay_out(question: &Question, manifest: Option<&str>, (rows, columns): (usize, usize)) -> Layout {
     let wrapped = |line: &str| wrap(&text::printable(line), columns);
     let who = if question.is_of_descendant { "a child of this run" } else { "this run" };
-    let mut lines = wrapped(&if question.is_held {
+    let mut lines = wrapped(&if question.is_held && question.is_for_a_command {
+        format!("agsh: {who} wants to start a command that takes your approval")
+    } else if question.is_held {
         format!("agsh: {who} wants to connect to a host that it has not declared")
     } else {
         format!("agsh: {who} asks for more rights")
@@ -47,7 +49,7 @@ pub(super) fn lay_out(question: &Question, manifest: Option<&str>, (rows, column
     };
     lines.extend(note.into_iter().take(MAX_REASON_LINES.min(rows.saturating_sub(lines.len() + RESERVED_LINES))));
     let label = |choice: &Choice| match choice {
-        Choice::Once if question.is_held => "[1] once".into(),
+        Choice::Once if question.is_held || question.is_for_a_command => "[1] once".into(),
         Choice::Once => "[1] once (10 minutes)".into(),
         Choice::ForRun => "[2] for this run".into(),
         Choice::Always => format!("[3] always (edits {})", manifest.unwrap_or_default()),

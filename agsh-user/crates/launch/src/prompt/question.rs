@@ -18,8 +18,10 @@ pub struct Question {
     pub manifest: String,
     /// The agent's own words.
     pub reason: String,
-    /// Whether a program's connection waits for the answer.
+    /// Whether a connection or a command waits for the answer.
     pub is_held: bool,
+    /// Whether an approval is for one command, and not for the whole run.
+    pub is_for_a_command: bool,
     /// Whether a child or an engine asks, and not the run itself.
     pub is_of_descendant: bool,
     /// Why the last answer had no effect.

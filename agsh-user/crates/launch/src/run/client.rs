@@ -57,6 +57,8 @@ pub struct Launched {
     pub sandbox: Sandbox,
     /// If `sandbox` is an engine, the run whose verbs the engine calls.
     driven: Option<Sandbox>,
+    /// The sandboxes of the run's local servers.
+    servers: Vec<Sandbox>,
     enforcer: UnixStream,
     history: HistoryWatches,
     lender: Option<Companion>,
@@ -75,7 +77,7 @@ pub enum OutputStream {
 
 impl Sandbox {
     /// Receives the enforcer's reply for one run, and waits until its worker is ready. Also returns whether a reply for
-    /// an engine follows.
+    /// an engine follows, and how many follow for servers.
     ///
     /// `known` is the manifest and the tier, if the caller sealed them. Otherwise they come with the reply. Whatever
     /// the tier does not enforce is added to `gaps`.
@@ -85,7 +87,7 @@ impl Sandbox {
         caller_env: &CallerEnv,
         home: &Home,
         gaps: &mut Vec<String>,
-    ) -> anyhow::Result<(Self, bool)> {
+    ) -> anyhow::Result<(Self, bool, usize)> {
         let (reply, mut fds) = services::receive_reply(enforcer)?;
         let (Reply::Started(started), Some(control)) = (reply, fds.pop().map(UnixStream::from)) else {
             bail!("the enforcer did not start the run");
@@ -120,6 +122,7 @@ impl Sandbox {
         Ok((
             Self { run, sealed: *sealed, control, pty_master: fds.next(), finisher, recorder_socket, start, tier },
             started.has_engine,
+            started.servers.len(),
         ))
     }
 
@@ -195,7 +198,12 @@ impl Launched {
     }
 
     fn take_recorder_sockets(&mut self) -> Vec<UnixStream> {
-        [&mut self.sandbox].into_iter().chain(&mut self.driven).filter_map(|it| it.recorder_socket.take()).collect()
+        [&mut self.sandbox]
+            .into_iter()
+            .chain(&mut self.driven)
+            .chain(&mut self.servers)
+            .filter_map(|it| it.recorder_socket.take())
+            .collect()
     }
 
     fn receive(
@@ -205,16 +213,23 @@ impl Launched {
         home: &Home,
         gaps: &mut Vec<String>,
     ) -> anyhow::Result<Self> {
-        let (mut sandbox, has_engine) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
+        let (mut sandbox, has_engine, server_count) = Sandbox::receive(&enforcer, known, caller_env, home, gaps)?;
         let mut driven = None;
         if has_engine {
-            let (engine, _) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
+            let (engine, ..) = Sandbox::receive(&enforcer, None, caller_env, home, gaps)?;
             sandbox.begin(Vec::new(), &[], [false; 3])?;
             driven = Some(std::mem::replace(&mut sandbox, engine));
+        }
+        let mut servers = Vec::new();
+        for _ in 0..server_count {
+            let (server, ..) = Sandbox::receive(&enforcer, None, &caller_env.for_servers(), home, gaps)?;
+            server.begin(Vec::new(), &[], [false; 3])?;
+            servers.push(server);
         }
         Ok(Self {
             sandbox,
             driven,
+            servers,
             enforcer,
             history: HistoryWatches::default(),
             lender: None,
@@ -228,6 +243,12 @@ impl Launched {
     /// Returns the id of the run that has the verbs and the budget, which is never the engine.
     pub fn run(&self) -> RunId {
         self.driven.as_ref().unwrap_or(&self.sandbox).run
+    }
+
+    /// Returns the id of the sandbox of each local server, with the server's name.
+    pub(crate) fn server_runs(&self) -> Vec<(RunId, String)> {
+        let names = self.driven.as_ref().unwrap_or(&self.sandbox).sealed.server_rights.keys();
+        self.servers.iter().map(|server| server.run).zip(names.cloned()).collect()
     }
 
     /// Tells the worker to start the command, if there is one, and to accept verb calls.
@@ -292,7 +313,7 @@ impl Launched {
     /// Ends the run. If the services are up, waits for up to [`SILENCE_TIMEOUT`] until they have logged the end.
     /// `ending` is what the command's worker reported, and the result is how the command ended.
     pub fn finish(self, ending: Option<Ending>) -> Option<Ending> {
-        let Self { sandbox, driven, enforcer, history, lender, recorder, .. } = self;
+        let Self { sandbox, driven, servers, enforcer, history, lender, recorder, .. } = self;
         drop(lender);
         // An engine is killed when the run that it drives ends, and only that run's worker knows the reason.
         let mut cause = None;
@@ -304,7 +325,7 @@ impl Launched {
             cause = Some(driven_ending);
         }
         let mut enforcer_responds = true;
-        for sandbox in [Some(sandbox), driven].into_iter().flatten() {
+        for sandbox in servers.into_iter().chain([sandbox]).chain(driven) {
             let _ = sandbox.control.shutdown(std::net::Shutdown::Both);
             if enforcer_responds
                 && wire::receive::<Reply>(&enforcer).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)

@@ -36,14 +36,19 @@ impl CallerEnv {
         Ok(Self { variables: std::env::vars_os().collect(), set, umask: mask.bits(), open_files })
     }
 
+    /// A task file's variables are for the run alone.
+    pub(crate) fn for_servers(&self) -> Self {
+        Self { variables: self.variables.clone(), set: BTreeMap::new(), ..*self }
+    }
+
     pub(crate) fn keep_only_path(&mut self) {
         self.variables.retain(|(name, _)| name == "PATH");
     }
 
-    /// Removes the variables that the manifest would not pass to the run or its engine, so that they are not stored.
+    /// Removes the variables that the manifest would not pass to any of its sandboxes, so that they are not stored.
     pub(crate) fn keep_only_for(&mut self, sealed: &SealedManifest) {
-        let engine = sealed.for_engine();
-        self.variables.retain(|(name, _)| name == "PATH" || engine.iter().chain([sealed]).any(|it| passes(it, name)));
+        self.variables
+            .retain(|(name, _)| name == "PATH" || sealed.rights_of_all_sandboxes().any(|it| passes(it, name)));
     }
 }
 
@@ -109,8 +114,10 @@ pub(crate) fn for_run(
 /// is reported as denied and not as missing.
 fn path(sealed: &SealedManifest, caller_env: &CallerEnv) -> anyhow::Result<OsString> {
     let evaluator = Evaluator::in_force(sealed.clone())?;
-    let grants: Vec<_> =
-        sealed.programs().map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix }).collect();
+    let grants: Vec<_> = sealed
+        .exec_prefixes()
+        .map(|prefix| if prefix.is_file() { prefix.with_file_name("") } else { prefix })
+        .collect();
     let has_a_grant = |directory: &PathBuf| {
         directory.is_absolute()
             && directory

@@ -93,10 +93,14 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let is_observing = launched.sandbox.sealed.observing.is_some();
     let run = launched.run();
     runs.dedup();
+    let servers = launched.server_runs();
     let record = launched.record.take();
     let ending = launched.finish(ending);
     streams.finish()?;
-    broker.show_footer(&home, &Ended { runs, limits, is_observing, ending, exit_code: exit_code(ending), passed_over });
+    broker.show_footer(
+        &home,
+        &Ended { runs, servers, limits, is_observing, ending, exit_code: exit_code(ending), passed_over },
+    );
     if let Some(record) = record
         && on_terminal[2]
     {

@@ -13,7 +13,7 @@ pub(crate) struct HistoryWatches(Vec<LiveSnapshot>);
 
 impl HistoryWatches {
     pub(crate) fn begin(sealed: &SealedManifest) -> anyhow::Result<Self> {
-        let evaluators = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().map(Evaluator::in_force);
+        let evaluators = sealed.sandboxes().into_iter().map(Evaluator::in_force);
         let evaluators = evaluators.collect::<Result<Vec<_>, _>>()?;
         let mut watches = Vec::new();
         let mut seen = Vec::new();

@@ -6,25 +6,25 @@ use agsh_base::error::{Error, describe};
 use agsh_base::home::Home;
 use agsh_base::output::print_error;
 use agsh_base::text;
+use agsh_host::Host;
 use agsh_ipc::host_checks;
 use agsh_ipc::launch::{Attempt, Launch, Spawn};
 use agsh_ipc::refusal::Refusal;
 use agsh_ipc::run::Tier;
 use agsh_manifest::guards;
-use agsh_policy::{Host, Observing, SealedManifest, Source};
+use agsh_policy::{Observing, SealedManifest, Source};
 use anyhow::{Context as _, ensure};
 use nix::unistd::{User, geteuid};
 
 use crate::broker_client::BrokerClient;
 use crate::detected::Detected;
 use crate::flags::{MergedFlags, PolicyFlags, Purpose};
-use crate::plan;
 use crate::run::environment::CallerEnv;
 use crate::run::sealed_launch::SealedLaunch;
 use crate::run::verdict::VerdictFlags;
 use crate::run::work::{Work, require_model};
 use crate::user::drop_root;
-use crate::{choices, services};
+use crate::{choices, plan, services};
 
 #[derive(clap::Args, Clone, Default)]
 pub struct RunFlags {

@@ -63,7 +63,7 @@ impl Recording {
         if !settings.enabled {
             return Ok(None);
         }
-        let manifests: Vec<_> = [Some(sealed.clone()), sealed.for_engine()].into_iter().flatten().collect();
+        let manifests = sealed.sandboxes();
         let may_write = sealed.observing.is_some() || manifests.iter().any(may_write_in_workspace);
         let evaluators = manifests.into_iter().map(Evaluator::in_force).collect::<Result<Vec<_>, _>>()?;
         let prepare = || {

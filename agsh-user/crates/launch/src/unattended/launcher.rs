@@ -10,11 +10,11 @@ use std::time::Duration;
 use agsh_base::error::describe;
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
+use agsh_host::Host;
 use agsh_ipc::launch::{Launch, StoredLaunch};
 use agsh_ipc::run::Tier;
 use agsh_ipc::unattended::{LABELS, LauncherCommand, LauncherInit, Report};
 use agsh_manifest::guards;
-use agsh_policy::Host;
 use agsh_sys::wire;
 use anyhow::{Context as _, ensure};
 

@@ -97,9 +97,9 @@ pub fn renew_guards(sealed: &mut SealedManifest) -> Result<(), Error> {
     check_workspace(&sealed.lists, &sealed.workspace, &[&home], &mut links)?;
     let repository = repository::discover(&sealed.workspace, &[&home]);
     add(sealed, &home, repository, &mut links)?;
-    if let Some(engine) = &mut sealed.engine {
-        engine.observing = sealed.observing;
-        renew_guards(engine)?;
+    for other in sealed.engine.as_deref_mut().into_iter().chain(sealed.server_rights.values_mut()) {
+        other.observing = sealed.observing;
+        renew_guards(other)?;
     }
     Ok(())
 }

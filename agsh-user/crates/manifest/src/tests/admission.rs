@@ -4,9 +4,10 @@ use std::path::Path;
 
 use agsh_base::home::Home;
 use agsh_common::rights::Rights;
+use agsh_host::Host;
 use agsh_policy::address::parse_request;
 use agsh_policy::error::Error;
-use agsh_policy::{Access, Author, Evaluator, Host, Kind, SealedManifest, Source};
+use agsh_policy::{Access, Author, Evaluator, Kind, SealedManifest, Source};
 use serde_json::json;
 
 use crate::files::Request;

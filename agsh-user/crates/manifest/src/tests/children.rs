@@ -99,14 +99,19 @@ fn sealed(lines: &[Entry]) -> SealedManifest {
 
 /// Returns every access that `sealed` allows, out of a set of paths, addresses and URLs small enough to enumerate.
 fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
+    allowed_by(&Evaluator::new(sealed).unwrap())
+}
+
+fn allowed_by(evaluator: &Evaluator) -> BTreeSet<String> {
     let words = |separator: &'static str| {
         let longer = move |words: &Vec<String>| {
             Some(words.iter().flat_map(|word| ["a", "b", "k"].map(|part| format!("{word}{separator}{part}"))).collect())
         };
         std::iter::successors(Some(vec![String::new()]), longer).skip(1).take(3).flatten()
     };
-    let mut found: BTreeSet<_> = sealed.verbs.iter().cloned().collect();
-    let evaluator = Evaluator::new(sealed).unwrap();
+    let verbs = VERBS.into_iter().chain(["s__a", "s__b", "s__c"]);
+    let is_held = |verb: &&str| evaluator.sealed().has_verb(verb) && evaluator.check_verb(verb, |_| false).is_ok();
+    let mut found: BTreeSet<String> = verbs.filter(is_held).map(Into::into).collect();
     let mut note = |allowed: bool, what: String| {
         if allowed {
             found.insert(what);
@@ -145,7 +150,7 @@ fn allowed(sealed: SealedManifest) -> BTreeSet<String> {
 }
 
 fn timed(requested: RequestedRights, until_nanos: u64) -> Grant {
-    Grant { id: String::new(), requested, since_nanos: 0, until_nanos, from_parent: true, revoked: false }
+    Grant { id: String::new(), requested, since_nanos: 0, until_nanos, from_parent: true, revoked: false, serial: 0 }
 }
 
 fn allowed_at(sealed: &SealedManifest, grants: &[Grant], time: u64) -> BTreeSet<String> {
@@ -171,8 +176,9 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
     let [refused, deep, borrowing, answered] = &counts;
     let check = |(own, limits, granted, children): (Vec<Entry>, Vec<Entry>, Vec<Entry>, Vec<Child>)| {
         let mut parent = sealed(&[own, limits].concat());
-        let request =
-            |entry: Entry, sealed: &SealedManifest| RequestedRights::parse(&object(&[entry]), sealed, "grant").unwrap();
+        let request = |entry: Entry, sealed: &SealedManifest| {
+            RequestedRights::parse(&object(&[entry]), Vec::new(), sealed, "grant").unwrap()
+        };
         let mut grants: Vec<_> = (1..).zip(granted).map(|(end, entry)| timed(request(entry, &parent), end)).collect();
         let mut depth = 0;
         for (inherited, new, limits, asked) in children {
@@ -228,6 +234,52 @@ fn no_descendant_is_ever_allowed_what_its_parent_is_not() {
     assert!(counts.iter().all(|count| count.get() >= 10), "too few cases of some kind: {counts:?}");
 }
 
+/// Generates a rule for programs, a switch, or a list of a server's tools.
+fn table() -> impl Strategy<Value = Entry> {
+    let loss = prop_oneof![
+        select(&["net", "write", "secrets"][..]).prop_map(Value::from),
+        select(&PATHS[1..]).prop_map(|path| json!({ "fs": { "deny": [path] } })),
+        select(&PEERS[..]).prop_map(|peer| json!({ "net": { "deny": [peer] } })),
+    ];
+    (loss, select(&PATHS[1..]), 0..4).prop_map(|(loss, path, kind)| match kind {
+        0 => ("programs", json!({ "match": ["x"], "drop": [loss] })),
+        1 => ("after", json!({ "read": [path], "drop": [loss] })),
+        2 => ("after", json!({ "verb": ["read_file"], "drop": [loss, { "verbs": ["s__a", "http_*"] }] })),
+        _ => ("servers.s.tools", json!(["a", "b", "c"][path.len() % 3])),
+    })
+}
+
+#[test]
+fn a_child_loses_all_that_its_parent_would_and_calls_no_other_tool() {
+    let list = prop::collection::vec;
+    let families = list(grant(), 4..10).prop_flat_map(move |own| {
+        let tables = || prop::collection::vec(table(), 0..3);
+        (subsequence(own.clone(), 1..own.len()), Just(own), tables(), tables(), any::<[u8; 2]>())
+    });
+    let (accepted, narrowed) = (Cell::new(0), Cell::new(0));
+    let check =
+        |(inherited, own, tables, childs_tables, [programs, thrown]): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, [u8; 2])| {
+            let parent = sealed(&[own, tables, vec![("servers.s.command", "x".into())]].concat());
+            let mut child = sealed(&[inherited, childs_tables].concat());
+            match fit(&mut child, &parent, &[], &Home::at(Path::new("/agsh"))) {
+                Err(Error::AboveParent { .. }) => return Ok(()),
+                fitted => drop(fitted.unwrap()),
+            }
+            let under = |sealed: &SealedManifest| {
+                allowed_by(&crate::query::narrowed(&Evaluator::new(sealed.clone()).unwrap(), programs, thrown).unwrap())
+            };
+            let (own, most) = (under(&child), under(&parent));
+            prop_assert!(own.is_subset(&most), "the child has {:?}", own.difference(&most));
+            let whole = allowed(parent);
+            prop_assert!(most.is_subset(&whole), "a layer gives {:?}", most.difference(&whole));
+            accepted.set(accepted.get() + 1);
+            narrowed.set(narrowed.get() + u32::from(most != whole));
+            Ok(())
+        };
+    TestRunner::new(seeded(200)).run(&families, check).unwrap();
+    assert!(accepted.get() >= 50 && narrowed.get() >= 10, "too few cases: {accepted:?}, {narrowed:?}");
+}
+
 #[test]
 fn a_grant_overrides_a_deny_only_for_what_it_names_outright() {
     let base = sealed(&[
@@ -237,7 +289,7 @@ fn a_grant_overrides_a_deny_only_for_what_it_names_outright() {
         ("net.deny", "10.0.0.0/8:*".into()),
     ]);
     let gained = |key, entry: &str| {
-        let requested = RequestedRights::parse(&object(&[(key, entry.into())]), &base, "grant").unwrap();
+        let requested = RequestedRights::parse(&object(&[(key, entry.into())]), Vec::new(), &base, "grant").unwrap();
         let overrides = requested.rights(&base).iter().any(|right| right.starts_with("# overrides"));
         (allowed(base.widened([&requested])).difference(&allowed(base.clone())).cloned().collect::<Vec<_>>(), overrides)
     };
@@ -252,7 +304,8 @@ fn a_grant_overrides_a_deny_only_for_what_it_names_outright() {
 fn a_child_may_have_sixteen_rules_that_rest_on_grants_and_no_more() {
     let parent = bare(&[""]);
     let request = json!({ "fs": { "read": ["/a"] } });
-    let grant = timed(RequestedRights::parse(request.as_object().unwrap(), &parent, "grant").unwrap(), u64::MAX);
+    let grant =
+        timed(RequestedRights::parse(request.as_object().unwrap(), Vec::new(), &parent, "grant").unwrap(), u64::MAX);
     let fits = |rules: usize| {
         let paths: Vec<_> = (0..rules).map(|number| format!("/a/{number}")).collect();
         fit(&mut bare(&[&format!("fs.read = {paths:?}")]), &parent, &[&grant], &Home::at(Path::new("/nonexistent")))

@@ -10,12 +10,13 @@ use agsh_common::net::flag::{CONNECT, LISTEN};
 use agsh_common::rights::Rights;
 use agsh_compare::canonical;
 use agsh_fuzz::{assert_printable, lines};
+use agsh_host::Host;
 use agsh_policy::compile::compile;
 use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
 use agsh_policy::{
-    Access, Author, Block, Evaluator, Glob, Host, HostName, HttpRule, HttpRuleSpec, List, Mounts, PathVariables,
-    Pattern, SealedManifest, Source, Subject, Target, address, decision, glob, subset,
+    Access, Author, Block, Evaluator, Glob, HostName, HttpRule, HttpRuleSpec, List, Mounts, PathVariables, Pattern,
+    SealedManifest, Source, Subject, Target, address, decision, glob, subset,
 };
 
 use crate::files::Request;

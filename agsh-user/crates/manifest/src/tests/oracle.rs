@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::text;
 use agsh_common::rights::Rights;
-use agsh_common::table::{NAME_DECIDED, Table};
+use agsh_common::table::{Device, NAME_DECIDED, Table};
 use agsh_policy::compile::compile;
 use agsh_policy::error::Error;
 use agsh_policy::evaluator::hits;
@@ -309,6 +309,54 @@ proptest! {
             prop_assert_eq!(effects.reduce(|a, b| a | b).unwrap_or_default().rights(), expected, "judging {}", path);
             for alias in &paths {
                 prop_assert_eq!(mounts.locate(alias), Some((device, path.clone().into_bytes())));
+            }
+        }
+    }
+
+    #[test]
+    fn the_layers_that_hold_take_what_their_denies_would_and_nothing_else(
+        base in file(KEYS.len() - 1),
+        layers in vec((btree_map(GRANTS..KEYS.len() - 1, (vec(joined(PARTS, 1..4), 1..3), vec(joined(PARTS, 2..4), 0..2)), 1..3), proptest::option::of(joined(PARTS, 1..3))), 1..4),
+        holding in 0..8_u8,
+        steps in vec((1..3_u32, joined(NAMES, 0..3), joined(NAMES, 1..3)), 0..3),
+    ) {
+        let broad = File::from([1, 2, 4].map(|key| (key, (vec!["/**".to_owned()], Vec::new()))));
+        let mut texts = vec![toml(&broad), toml(&base)];
+        let mut model = Model { files: vec![broad, base], ..Model::default() };
+        let mut triggers = Vec::new();
+        let mut counts = [0, 0];
+        let mut active = [0_u8, 0];
+        for (number, (denies, trigger)) in layers.into_iter().enumerate() {
+            let heading = trigger.as_ref().map_or("[[programs]]\nmatch = ['x']".into(), |path| format!("[[after]]\nread = ['{path}']"));
+            texts.push(format!("{heading}\n{}", toml(&denies)));
+            let kind = usize::from(trigger.is_some());
+            if holding >> number & 1 != 0 {
+                active[kind] |= 1 << counts[kind];
+                model.files.push(denies);
+            }
+            counts[kind] += 1;
+            triggers.extend(trigger);
+        }
+        let namespace = Namespace::new(&steps);
+        let sealed = bare(&texts);
+        let table = compile(&sealed, &Mounts::parse(namespace.mountinfo().as_bytes()).unwrap()).unwrap();
+        let narrowed = crate::query::narrowed(&Evaluator::new(sealed).unwrap(), active[0], active[1]).unwrap();
+
+        for (device, path) in all_paths(3).iter().flat_map(|path| [(1, path), (2, path)]) {
+            let aliases = namespace.aliases(device, path);
+            let label = table.label_of(device, path.as_bytes());
+            let expected = model.rights(&aliases);
+            let in_kernel = table.rights(device, path.as_bytes()).without(label.lost(u16::from_le_bytes(active)));
+            prop_assert_eq!(in_kernel, expected, "{} on {}", path, device);
+            let effects = aliases.iter().flat_map(|path| hits(narrowed.sealed(), &Subject::path(absolute(path).as_ref()))).map(|hit| hit.effect);
+            prop_assert_eq!(effects.reduce(|a, b| a | b).unwrap_or_default().rights(), expected, "judging {}", path);
+
+            let mut throws = |trigger: &String| aliases.iter().any(|alias| choices(trigger).iter().any(|rule| model.covers(rule.trim_end_matches("/**"), alias)));
+            let expected_throws = triggers.iter().rev().fold(0, |bits, trigger| bits << 1 | u16::from(throws(trigger)));
+            prop_assert_eq!(label.throws, expected_throws, "reading {} on {}", path, device);
+            // The hooks let such a read through without a look at the layers.
+            if table.rights(device ^ Device::DECLARED, path.as_bytes()).contains(Rights::READ) {
+                prop_assert!(expected.contains(Rights::READ) && label.throws == 0, "{} on {}", path, device);
             }
         }
     }

@@ -3,7 +3,8 @@
 //! Both parts have `**` rules. In one automaton their states would multiply, but in two they only add up.
 //! [`agsh_common::rights::Rights::limited_by`] combines the two results.
 
-use crate::model::pattern::{Part, Pattern};
+use agsh_patterns::pattern::{Part, Pattern};
+
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 

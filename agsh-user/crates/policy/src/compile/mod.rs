@@ -3,6 +3,7 @@
 pub(crate) mod automaton;
 pub(crate) mod cache;
 pub(crate) mod guard_split;
+pub(crate) mod layers;
 pub(crate) mod mounts;
 pub(crate) mod table;
 

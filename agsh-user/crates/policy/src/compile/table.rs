@@ -5,16 +5,18 @@ use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
 use std::sync::Arc;
 
+use agsh_common::layers::Label;
 use agsh_common::net::MAX_NET_RULES;
 use agsh_common::rights::Rights;
 use agsh_common::table::{DEVICE_PROBES, Device, MAX_STATES, MAX_TRANSITIONS, NAME_DECIDED, State, Table};
-use zerocopy::FromZeros as _;
+use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use crate::compile::automaton::dense::Automaton;
 use crate::compile::automaton::minimize::minimize;
 use crate::compile::automaton::nfa::Nfa;
 use crate::compile::automaton::project::project;
 use crate::compile::automaton::state_id::StateId;
+use crate::compile::layers::LayerAutomaton;
 use crate::compile::mounts::{Mounts, STAND_INS};
 use crate::error::Error;
 use crate::model::rules::{Author, Kind, List, Rule};
@@ -38,8 +40,12 @@ pub(crate) struct PackedAutomaton {
     starts: Vec<(u32, StateId)>,
     /// Each device's start state in the automaton of the guards.
     guard_starts: Vec<(u32, StateId)>,
-    /// For a run that observes, each device's start state in the automaton of its manifest, if the table has room.
+    /// Each device's start state in the automaton of [`Device::DECLARED`], if the run needs one and the table has room.
     declared_starts: Vec<(u32, StateId)>,
+    layer_starts: Vec<(u32, StateId)>,
+    labels: Vec<Label>,
+    /// Whether a layer takes some read, or some read throws a switch.
+    layers_concern_reads: bool,
 }
 
 /// A manifest and its mounts with their automaton, ready to be written into a table.
@@ -85,11 +91,29 @@ impl Compiled<'_> {
             table.records |= Table::EVERY_READ;
         }
         let sealed = if sealed.observing.is_some() { &sealed.in_force() } else { *sealed };
-        table.resolves = u32::from(!sealed.http.is_empty() || sealed.granted_names().next().is_some());
+        if paths.layers_concern_reads {
+            table.records |= Device::DECLARED;
+        }
+        for (is_set, flag) in [
+            (!sealed.http.is_empty() || sealed.granted_names().next().is_some(), Table::RESOLVES),
+            (sealed.layers().next().is_some(), Table::HAS_LAYERS),
+            (!sealed.switches.is_empty(), Table::HAS_SWITCHES),
+            (sealed.switches.iter().any(|switch| !switch.read.rules.is_empty()), Table::THROWS_ON_READ),
+        ] {
+            table.flags |= if is_set { flag } else { 0 };
+        }
+        let labels = paths.labels.as_bytes();
+        table.transitions[Table::FIRST_LABEL..].as_mut_bytes()[..labels.len()].copy_from_slice(labels);
+
+        let mut free = table.net.iter_mut();
+        let full = || Error::TooComplex { what: "address rules", limit: MAX_NET_RULES };
         for (_, _, rule) in sealed.net_rules() {
-            let slot = table.net.get_mut(table.net_len as usize);
-            *slot.ok_or(Error::TooComplex { what: "address rules", limit: MAX_NET_RULES })? = rule;
+            *free.next().ok_or_else(full)? = rule;
             table.net_len += 1;
+        }
+        for rule in sealed.layer_rules()? {
+            *free.next_back().ok_or_else(full)? = rule;
+            table.flags += 1 << Table::LAYER_RULES_SHIFT;
         }
         Ok(())
     }
@@ -112,18 +136,37 @@ impl PackedAutomaton {
             Some(guards) => automaton.append(&build(&guards)?)?,
             None => Vec::new(),
         };
-        let limit = |automaton: &Automaton| MAX_STATES.min(MAX_TRANSITIONS / automaton.stride);
+        let first_layer_state = automaton.rights.len();
+        let layers = sealed.layers().next().map(|_| LayerAutomaton::new(&sealed, mounts)).transpose()?;
+        let layer_starts = layers.as_ref().map(|layers| automaton.append(&layers.automaton)).transpose()?;
+        let room = if layers.is_some() { Table::FIRST_LABEL } else { MAX_TRANSITIONS };
+        let limit = |automaton: &Automaton| MAX_STATES.min(room / automaton.stride);
         if automaton.rights.len() > limit(&automaton) {
             return Err(Error::TooComplex { what: "states", limit: limit(&automaton) });
         }
-        if declared.observing.is_some() {
+
+        let plain_reads = sealed.reads_without_layers()?;
+        let layers_concern_reads = plain_reads.is_some();
+        let unreported = plain_reads.or_else(|| declared.observing.map(|_| declared.without_guards_on_changes()));
+        let mut declared_starts = Vec::new();
+        if let Some(unreported) = unreported {
             let mut all = automaton.clone();
-            let declared_starts = all.append(&build(&declared.without_guards_on_changes())?)?;
+            let starts = all.append(&build(&unreported)?)?;
             if all.rights.len() <= limit(&all) {
-                return Ok(Self { guard_starts, declared_starts, ..pack(&all) });
+                automaton = all;
+                declared_starts = starts;
             }
         }
-        Ok(Self { guard_starts, ..pack(&automaton) })
+
+        let layer_starts = layer_starts.unwrap_or_default();
+        let mut packed = Self { guard_starts, declared_starts, layer_starts, layers_concern_reads, ..pack(&automaton) };
+        if let Some(LayerAutomaton { beneath, labels, .. }) = layers {
+            for (state, label) in packed.states[first_layer_state..].iter_mut().zip(beneath) {
+                state.least_beneath = label;
+            }
+            packed.labels = labels;
+        }
+        Ok(packed)
     }
 }
 
@@ -180,6 +223,9 @@ fn pack(automaton: &Automaton) -> PackedAutomaton {
         starts: automaton.starts.clone(),
         guard_starts: Vec::new(),
         declared_starts: Vec::new(),
+        layer_starts: Vec::new(),
+        labels: Vec::new(),
+        layers_concern_reads: false,
     }
 }
 
@@ -217,7 +263,9 @@ fn fill_devices(
     let own = paths.starts.iter().map(|&(number, start)| (device(number).unwrap_or(number), 0, start));
     let declared =
         paths.declared_starts.iter().filter_map(|&(number, start)| Some((device(number)?, Device::DECLARED, start)));
-    for (device, mark, start) in own.chain(declared) {
+    let layers =
+        paths.layer_starts.iter().map(|&(number, start)| (device(number).unwrap_or(number), Device::LAYERS, start));
+    for (device, mark, start) in own.chain(layers).chain(declared) {
         let id = device ^ mark;
         let slot = (0..DEVICE_PROBES).map(|probe| Device::slot(id, probe)).find(|&slot| table.devices[slot].id == 0);
         let full = || Error::Invalid(format!("a run's table has no room for {} mounted file systems", flags.len()));

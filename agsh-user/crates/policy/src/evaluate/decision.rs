@@ -9,7 +9,7 @@ use crate::evaluate::hits::Hit;
 pub use crate::model::effect::kind_granting;
 use crate::model::http::HttpRule;
 use crate::model::rules::{Author, Kind};
-use crate::model::target::Target;
+use agsh_patterns::target::Target;
 
 pub const NO_RULE: &str = "no rule grants this";
 const ONLY_BY_PROXY: &str =
@@ -51,6 +51,8 @@ impl Decision {
         match self {
             Self { floor: true, .. } => "floor",
             Self { guard: true, .. } => "guard",
+            Self { rule, .. } if rule.contains(": after.") => "after",
+            Self { rule, .. } if rule.contains(": programs.") => "programs",
             Self { rule, .. } if rule == NO_RULE => "no_grant",
             _ => "manifest",
         }
@@ -84,12 +86,18 @@ impl Decision {
 
     /// Returns the denial of an HTTP request.
     pub fn deny_request(method: &str, target: &Target, rule: String, advice: &str) -> Self {
+        let message = text::printable(&format!("agsh denied {method} {target}: {rule}. {advice}"));
+        Self { message, ..Self::new(false, "http", format!("{method} {target}"), rule) }
+    }
+
+    /// Returns a decision without a message or advice.
+    pub fn new(allowed: bool, operation: &'static str, target: String, rule: String) -> Self {
         Self {
-            allowed: false,
-            operation: "http",
-            target: format!("{method} {target}"),
-            message: text::printable(&format!("agsh denied {method} {target}: {rule}. {advice}")),
+            allowed,
+            operation,
+            target,
             rule,
+            message: String::new(),
             by_deny: false,
             reason: None,
             floor: false,
@@ -147,9 +155,15 @@ impl Query {
         };
         let by_deny = !allowed && hit.is_some();
         let guard = by_deny && hit.is_some_and(|hit| hit.list.author.is_guard());
-        let floor = by_deny && !guard && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
-        let proxied = hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
-        let can_ask = !allowed && !floor && !proxied && self.within_ceiling && (!guard || self.may_unguard);
+        let layer = hit.map(|hit| hit.list.author).filter(|author| author.is_layer());
+        let floor = by_deny && !guard && layer.is_none() && hit.is_some_and(|hit| hit.list.author != Author::Manifest);
+        let proxied = layer.is_none() && hit.is_some_and(|hit| hit.list.kind == Kind::Proxied);
+        let can_ask = !allowed
+            && !floor
+            && !proxied
+            && layer != Some(Author::Program)
+            && self.within_ceiling
+            && (!guard || self.may_unguard);
         // An approval overrides a deny only if it names exactly the denied path.
         let suggested = if by_deny { Ok((self.kind, self.entry.clone())) } else { self.suggested };
         let mut instead = None;
@@ -168,7 +182,7 @@ impl Query {
             Err(alternative) if !allowed => instead = Some(alternative),
             _ => {}
         }
-        let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.rule.cite(hit.list.kind));
+        let rule = hit.map_or_else(|| NO_RULE.into(), |hit| hit.list.cite(hit.rule));
         let reason = hit.and_then(|hit| hit.rule.reason.clone());
 
         let verdict = if allowed { "allows" } else { "denied" };
@@ -221,6 +235,14 @@ fn keep_trailing_space(mut entry: String) -> String {
     entry
 }
 
+pub(crate) fn layer_advice(author: Author) -> &'static str {
+    if author == Author::Switch {
+        "Only a person can give that back; do it in a run that has not thrown this switch."
+    } else {
+        "That holds for this program and all that it starts; do it from another, or change that rule and start a new run."
+    }
+}
+
 fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
     let grant = match suggestion {
         Some(line) => format!("To allow it, add {line} to the manifest and start a new run."),
@@ -232,6 +254,7 @@ fn advice(cause: &Cause, floor: bool, suggestion: Option<&str>) -> String {
         Cause::Hidden(dir) => {
             return format!("The run has its own {dir}, and does not see the host's files there. {grant}");
         }
+        Cause::Denied(hit) | Cause::DirectoryOnly(hit) if hit.list.author.is_layer() => layer_advice(hit.list.author),
         Cause::Denied(hit) if hit.list.kind == Kind::Proxied => ONLY_BY_PROXY,
         Cause::Denied(_) if floor => "This is the host's floor, which no manifest lifts; do it outside agsh.",
         Cause::Denied(_) => "A deny beats every grant; do it outside agsh, or change that rule and start a new run.",

@@ -17,10 +17,12 @@ use crate::evaluate::hits::{Hit, granting_hit, missing, rights, strongest_hit};
 use crate::model::effect::{CHANGE, Conditions, Effect, kind_granting};
 use crate::model::http::{HttpRule, HttpRuleSpec};
 use crate::model::observing::OBSERVING_ORIGIN;
-use crate::model::pattern::{Pattern, Subject};
+use crate::model::rules::List;
 use crate::model::rules::{Author, Kind};
 use crate::model::sealed::SealedManifest;
-use crate::model::{address, glob, validate};
+use crate::model::validate;
+use agsh_patterns::pattern::{Pattern, Subject};
+use agsh_patterns::{address, glob};
 
 /// An operation that a run might attempt.
 #[derive(Clone, Debug)]
@@ -40,6 +42,8 @@ pub enum Access {
 pub struct Evaluator {
     sealed: SealedManifest,
     observed: Option<Box<Observed>>,
+    /// The layers whose lists are among those of `sealed`, each by its number and with the reason why it holds.
+    pub(super) active: Vec<(usize, String)>,
 }
 
 /// What an evaluator has besides the rules in force, for a run that observes.
@@ -53,7 +57,14 @@ struct Observed {
 impl Evaluator {
     pub fn new(sealed: SealedManifest) -> Result<Self, Error> {
         validate::check(&sealed)?;
-        Ok(Self { sealed, observed: None })
+        Ok(Self { sealed, observed: None, active: Vec::new() })
+    }
+
+    /// Returns this evaluator with the lists of the `active` layers.
+    pub(super) fn with_layers(&self, lists: Vec<List>, active: Vec<(usize, String)>) -> Self {
+        let mut narrowed = Self { active, ..self.clone() };
+        narrowed.sealed.lists.extend(lists);
+        narrowed
     }
 
     /// Returns the evaluator of [`SealedManifest::in_force`], which says what a run can really do.

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use agsh_common::rights::Rights;
+use agsh_patterns::pattern::Subject;
 
 use crate::model::effect::{CHANGE, Conditions, DEVICES, Effect, Reach, kind_granting, protects_ancestors};
-use crate::model::pattern::Subject;
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 
@@ -67,10 +67,16 @@ pub(crate) fn granting_hit<'a>(hits: &[Hit<'a>], need: Rights) -> Option<Hit<'a>
     grant.or_else(|| hits.iter().find(|hit| hit.effect.conditions.contains(Conditions::VETTED))).copied()
 }
 
-/// Returns the applicable hit to cite for a denial. It prefers the floor to the manifest, and the manifest to a guard,
-/// because lifting a weaker rule would not help while a stronger one applies.
+/// Returns the applicable hit to cite for a denial. It prefers the floor, and then the manifest, a guard, a rule for
+/// programs and a switch, because lifting a weaker rule would not help while a stronger one applies.
 pub(crate) fn strongest_hit<'a>(hits: &[Hit<'a>], applies: impl Fn(&Hit) -> bool) -> Option<Hit<'a>> {
     hits.iter().copied().filter(applies).min_by_key(|hit| {
-        (hit.list.author.is_guard(), hit.list.author == Author::Manifest, hit.list.kind == Kind::Proxied)
+        (
+            hit.list.author == Author::Switch,
+            hit.list.author == Author::Program,
+            hit.list.author.is_guard(),
+            hit.list.author == Author::Manifest,
+            hit.list.kind == Kind::Proxied,
+        )
     })
 }

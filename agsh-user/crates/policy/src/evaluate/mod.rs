@@ -4,6 +4,7 @@ pub(crate) mod advice;
 pub mod decision;
 pub mod evaluator;
 pub(crate) mod hits;
+pub(crate) mod losses;
 pub mod network;
 pub(crate) mod recheck;
 pub(crate) mod requests;

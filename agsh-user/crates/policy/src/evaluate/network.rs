@@ -5,16 +5,16 @@ use std::net::{IpAddr, SocketAddr};
 use agsh_base::text;
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::{TCP, UDP};
+use agsh_patterns::names::HostName;
+use agsh_patterns::ports::Ports;
+use agsh_patterns::target::{Endpoint, Origin};
 
 use crate::evaluate::decision::{Cause, Decision, NO_RULE, Query};
 use crate::evaluate::evaluator::Evaluator;
 use crate::evaluate::hits::{Hit, strongest_hit};
 use crate::model::effect::Effect;
 use crate::model::http::HttpRule;
-use crate::model::names::HostName;
-use crate::model::ports::Ports;
 use crate::model::rules::{Kind, Rule, ports_in};
-use crate::model::target::{Endpoint, Origin};
 
 /// The port to suggest for a denied DNS lookup, which does not say what port the program will use.
 const GUESSED_PORT: u16 = 443;

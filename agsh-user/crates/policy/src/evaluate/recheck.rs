@@ -1,18 +1,18 @@
 //! Evaluates a recorded denial again, to find out whether a later grant allows the operation.
 
 use agsh_common::rights::Rights;
+use agsh_patterns::address::{parse_destination, parse_request};
+use agsh_patterns::names::HostName;
+use agsh_patterns::target::{Endpoint, Target};
 
 use crate::evaluate::evaluator::{Access, Evaluator};
-use crate::model::address::{parse_destination, parse_request};
-use crate::model::names::HostName;
-use crate::model::target::{Endpoint, Target};
 
 impl Evaluator {
     /// Whether this manifest allows the operation that an earlier denial recorded as `operation` and `target`.
     pub fn allows_recorded(&self, operation: &str, target: &str) -> bool {
         let path = |need| Some(self.decide(&Access::Path { path: target.into(), need }));
         let decision = match (operation, parse_destination(target)) {
-            ("call", _) => return self.sealed().verbs.iter().any(|verb| verb == target),
+            ("call", _) => return self.sealed().has_verb(target) && self.check_verb(target, |_| false).is_ok(),
             ("read", _) => path(Rights::READ),
             ("write", _) => path(Rights::WRITE),
             ("exec", _) => path(Rights::MAP),

@@ -1,6 +1,7 @@
 //! Evaluates HTTP requests against the rules of `[[net.http]]`.
 
 use agsh_base::text;
+use agsh_patterns::target::{Origin, Target};
 use serde_json::json;
 
 use crate::evaluate::decision::{Decision, NO_RULE, quote};
@@ -8,7 +9,6 @@ use crate::evaluate::evaluator::Evaluator;
 use crate::model::http::{HttpRule, REPOSITORY};
 use crate::model::limits::FULL_AUTONOMY;
 use crate::model::sealed::SealedManifest;
-use crate::model::target::{Origin, Target};
 
 impl Evaluator {
     /// Returns the rules that allow a request, or else its denial. `bound` returns the origins that a secret is bound
@@ -41,6 +41,7 @@ impl Evaluator {
             );
             allowing.retain(|rule| rule.secret().is_none());
         }
+        allowing.retain(|rule| self.check_layers(rule, method, target).map_err(|lost| refusal = *lost).is_ok());
         if allowing.is_empty() {
             allowing.extend(self.any_request());
         }

@@ -10,12 +10,12 @@ use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
+use agsh_patterns::pattern::{Pattern, Subject};
 use foldhash::HashMap;
 
 use crate::evaluate::hits::{Hit, granting_hit, hits, missing};
 use crate::host::links::{Links, MAX_LINKS};
 use crate::model::effect::{CHANGE, Effect};
-use crate::model::pattern::{Pattern, Subject};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 use crate::model::validate;
@@ -82,7 +82,7 @@ pub fn keep_within(sealed: &mut SealedManifest, allowed: impl Fn(&Subject, Right
 /// beneath it.
 fn directories(sealed: &SealedManifest) -> BTreeSet<PathBuf> {
     let mut directories = BTreeSet::new();
-    for start in sealed.programs() {
+    for start in sealed.exec_prefixes() {
         directories.extend(SYSTEM_DIRECTORIES.map(PathBuf::from).into_iter().filter(|it| it.starts_with(&start)));
         directories.insert(start.join("bin"));
         directories.insert(start);

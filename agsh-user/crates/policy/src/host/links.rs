@@ -7,12 +7,13 @@ use std::os::unix::fs::MetadataExt as _;
 use std::path::{Path, PathBuf};
 
 use agsh_base::text;
+use agsh_patterns::glob::Glob;
+use agsh_patterns::pattern::{Part, Pattern, Subject, TYPICAL_PATH_BYTES};
 use foldhash::HashMap;
 
 use crate::error::Error;
-use crate::model::glob::Glob;
-use crate::model::pattern::{Part, Pattern, Subject, TYPICAL_PATH_BYTES};
 use crate::model::rules::{Kind, List, Rule};
+use crate::model::sealed::SealedManifest;
 
 /// The kernel's limit on symlinks in one path lookup.
 pub(crate) const MAX_LINKS: usize = 40;
@@ -84,6 +85,28 @@ impl Links {
                 {
                     *pattern = real;
                 }
+            }
+        }
+    }
+
+    /// Resolves the symlinks in the rules of `[[programs]]` and `[[after]]`, all of which are treated as denies.
+    pub fn resolve_layers(&mut self, sealed: &mut SealedManifest) {
+        let workspace = sealed.workspace.clone();
+        for switch in &mut sealed.switches {
+            let carved: Vec<_> = switch.read.carved().cloned().collect();
+            for rule in &mut switch.read.rules {
+                self.add_targets(rule, std::slice::from_ref(&workspace), &carved);
+            }
+        }
+        let losses = sealed.programs.iter_mut().map(|rule| &mut rule.loss);
+        for loss in losses.chain(sealed.switches.iter_mut().map(|switch| &mut switch.loss)) {
+            for list in &mut loss.lists {
+                self.resolve(list, &workspace);
+                self.resolve_exceptions(list);
+            }
+            for rule in &mut loss.exceptions {
+                let real = rule.patterns.iter().filter_map(|pattern| self.trusted(pattern)).collect();
+                add_new(&mut rule.patterns, real);
             }
         }
     }

@@ -1,18 +1,20 @@
 //! Parses, checks and describes a live run's request for more rights.
 
+use agsh_base::text;
 use agsh_common::rights::Rights;
+use agsh_patterns::address::parse_request;
+use agsh_patterns::pattern::{PathVariables, Pattern};
 use serde_json::{Map, Value};
 
 use crate::error::Error;
 use crate::evaluate::decision::{Decision, quote};
 use crate::evaluate::evaluator::{Access, Evaluator};
 use crate::host::links::Links;
-use crate::model::address::parse_request;
 use crate::model::effect::Effect;
 use crate::model::grant::{RequestedRights, literal_name};
-use crate::model::pattern::{PathVariables, Pattern};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
+use crate::model::tool_servers::split_tool_verb;
 use crate::model::{validate, verbs};
 use crate::subset::manifest::find_counterexample;
 use crate::syntax::source::Source;
@@ -27,7 +29,12 @@ const KEYS: &str =
 
 impl RequestedRights {
     /// Parses a request, which has the structure of a manifest. Its rules are cited as coming from `origin`.
-    pub fn parse(manifest: &Map<String, Value>, sealed: &SealedManifest, origin: &str) -> Result<Self, Error> {
+    pub fn parse(
+        manifest: &Map<String, Value>,
+        command: Vec<String>,
+        sealed: &SealedManifest,
+        origin: &str,
+    ) -> Result<Self, Error> {
         let source = Source::from_json(manifest)?;
         if Value::from(manifest.clone()).to_string().len() > MAX_REQUEST_BYTES {
             return Err(Error::Invalid(format!("a request may have {MAX_REQUEST_BYTES} bytes; ask for less")));
@@ -59,10 +66,23 @@ impl RequestedRights {
             rule.written.origin = origin.into();
             rule.written.reason = None;
         }
-        let requested = Self { verbs: body.verbs.unwrap_or_default(), http, lists, may_override: true };
+        let verbs = body.verbs.unwrap_or_default();
+        let names_a_tool = |(name, tool): (&str, &str)| sealed.servers.contains_key(name) && tool != "*";
+        if let Some(verb) = verbs.iter().find(|verb| !split_tool_verb(verb).is_none_or(names_a_tool)) {
+            return Err(Error::Invalid(format!("{verb} is not one tool of a server that the run has")));
+        }
+        if !command.is_empty() && !verbs.is_empty() {
+            return Err(Error::Invalid("a verb cannot be given to one command; ask for it by itself".into()));
+        }
+        if command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_REQUEST_BYTES {
+            return Err(Error::Invalid(format!("a command that needs approval may have {MAX_REQUEST_BYTES} bytes")));
+        }
+        let requested = Self { verbs, http, lists, may_override: true, gives_back: 0, command };
         match requested.lines().len() {
-            0 => Err(Error::Invalid(format!("the request is empty; it can hold {KEYS}"))),
-            1..=MAX_RIGHTS => Ok(requested),
+            0 if requested.command.is_empty() => {
+                Err(Error::Invalid(format!("the request is empty; it can hold {KEYS}")))
+            }
+            0..=MAX_RIGHTS => Ok(requested),
             _ => Err(Error::Invalid(format!(
                 "a request may ask for {MAX_RIGHTS} rights; name a directory, or ask for less"
             ))),
@@ -88,6 +108,13 @@ impl RequestedRights {
         let mut lines = self.lines();
         lines.extend(sealed.clone().widen(self).into_iter().map(|deny| format!("# overrides {deny}")));
         lines.dedup();
+        let given_back = sealed.switches.iter().enumerate().filter(|(index, _)| self.gives_back >> index & 1 != 0);
+        lines.extend(
+            given_back.map(|(_, switch)| format!("# gives back what the switch at {} has taken", switch.origin)),
+        );
+        if !self.command.is_empty() {
+            lines.insert(0, format!("command = {}", quote(&text::command_line(&self.command))));
+        }
         lines
     }
 
@@ -102,7 +129,8 @@ impl RequestedRights {
         if let Some(verb) = self.verbs.iter().find(|verb| verbs::autonomy_for(verb) > Some(sealed.limits.autonomy())) {
             return Err(Error::Invalid(format!("{verb} takes more autonomy than the run has")));
         }
-        if find_counterexample(evaluator.sealed(), sealed)?.is_none() {
+        let is_only_a_command = !self.command.is_empty() && !self.has_rights();
+        if self.gives_back == 0 && !is_only_a_command && find_counterexample(evaluator.sealed(), sealed)?.is_none() {
             return Err(Error::Invalid(
                 "this would add nothing to what the run holds. Only a new run can see more of a private directory"
                     .into(),

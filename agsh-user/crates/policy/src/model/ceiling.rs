@@ -5,16 +5,16 @@ use std::net::IpAddr;
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::{CONNECT, LISTEN, TCP};
 use agsh_common::rights::Rights;
+use agsh_patterns::address::{self, Block};
+use agsh_patterns::names::HostName;
+use agsh_patterns::pattern::{Pattern, Subject};
+use agsh_patterns::ports::Ports;
+use agsh_patterns::target::{Endpoint, Origin, Target};
 use serde::{Deserialize, Serialize};
 
-use crate::model::address::{self, Block};
 use crate::model::effect::{CHANGE, Effect};
 use crate::model::http::HttpRule;
-use crate::model::names::HostName;
-use crate::model::pattern::{Pattern, Subject};
-use crate::model::ports::Ports;
 use crate::model::rules::{Kind, List, open_ports};
-use crate::model::target::{Endpoint, Origin, Target};
 
 /// The ceiling's rules, with their variables expanded for one workspace and user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

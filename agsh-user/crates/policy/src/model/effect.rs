@@ -4,8 +4,8 @@ use std::ops::{BitOr, BitOrAssign};
 use std::path::PathBuf;
 
 use agsh_common::rights::Rights;
+use agsh_patterns::pattern::{Part, Pattern};
 
-use crate::model::pattern::{Part, Pattern};
 use crate::model::rules::{Author, Kind, List};
 
 /// All rights that modify a file or a directory.
@@ -140,6 +140,10 @@ pub(crate) fn protects_ancestors(kind: Kind) -> bool {
 /// Device paths beneath which no file can be created. Rules with [`Reach::Host`] skip them, which saves states.
 pub(crate) const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/tty", "/dev/ptmx", "/dev/pts"];
 
+/// The pattern by which `drop = ["write"]` denies changes. It has [`Reach::Host`], so the private directories stay
+/// writable.
+pub(crate) const EVERY_HOST_FILE: &str = "/**/*";
+
 /// Whether a pattern applies to the run's own files in a private directory, to the host's files, or to both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reach {
@@ -156,7 +160,10 @@ impl Reach {
     pub(crate) fn of(pattern: &Pattern, list: &List, private_dirs: &[PathBuf]) -> Self {
         let Pattern::Path(parts) = pattern else { return Self::Both };
         let is_private = || pattern.as_literal().is_some_and(|path| private_dirs.contains(&path));
-        let is_the_hosts = list.author.is_guard() || (list.kind, list.author) == (Kind::DenyWrite, Author::Host);
+        let is_the_hosts =
+            (list.author.is_layer() && list.kind == Kind::DenyWrite && pattern.to_string() == EVERY_HOST_FILE)
+                || list.author.is_guard()
+                || (list.kind, list.author) == (Kind::DenyWrite, Author::Host);
         if list.kind.grants() && is_private() {
             Self::Private
         } else if is_the_hosts && parts.first() == Some(&Part::AnyDepth) {

@@ -1,13 +1,16 @@
 //! Temporary grants: the rights that a live run requests, and how they widen its manifest.
 
+use agsh_patterns::address;
+use agsh_patterns::names::{HostName, NameRule};
+use agsh_patterns::pattern::{Pattern, Subject};
 use serde::{Deserialize, Serialize};
 
 use crate::model::http::HttpRule;
-use crate::model::names::{HostName, NameRule};
-use crate::model::pattern::{Pattern, Subject};
+use crate::model::loss::Restored;
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
-use crate::model::{address, verbs};
+use crate::model::tool_servers::split_tool_verb;
+use crate::model::verbs;
 
 /// Rights to add to a manifest. They contain no denies. Variables are expanded and symlinks are resolved.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,6 +21,12 @@ pub struct RequestedRights {
     /// Whether these rights can override a deny. True for an explicit request. False for rules that were taken out of a
     /// child's manifest, where a deny beats them.
     pub(crate) may_override: bool,
+    /// A bit for each thrown switch that these rights are given back from.
+    #[serde(default)]
+    pub gives_back: u8,
+    /// If this is not empty, only that command and what it starts get the rights.
+    #[serde(default)]
+    pub command: Vec<String>,
 }
 
 /// Rights that a run holds for a limited time. Times are on `CLOCK_BOOTTIME`.
@@ -33,15 +42,28 @@ pub struct Grant {
     pub from_parent: bool,
     /// The grant was revoked before it expired.
     pub revoked: bool,
+    /// For a grant to one command, the number with which the worker marks that command. The enforcer assigns it.
+    #[serde(default)]
+    pub serial: u32,
 }
 
 impl Grant {
     pub fn holds_at(&self, nanos: u64) -> bool {
         (self.since_nanos..self.until_nanos).contains(&nanos)
     }
+
+    /// Whether the grant holds for a process that is marked with `serial`, which is zero outside approved commands.
+    pub fn reaches(&self, serial: u32) -> bool {
+        self.requested.command.is_empty() || (serial != 0 && serial == self.serial)
+    }
 }
 
 impl RequestedRights {
+    /// Whether there is more to this than leave to start a command.
+    pub fn has_rights(&self) -> bool {
+        !self.verbs.is_empty() || !self.http.is_empty() || !self.lists.is_empty()
+    }
+
     /// Whether the kernel's table must change. The broker enforces verbs and HTTP rules by itself.
     pub fn needs_kernel(&self) -> bool {
         !self.lists.is_empty()
@@ -69,7 +91,16 @@ impl SealedManifest {
             .map(String::from)
             .filter(|verb| self.verbs.contains(verb) || requested.verbs.contains(verb))
             .collect();
+        for (name, tool) in requested.verbs.iter().filter_map(|verb| split_tool_verb(verb)) {
+            if let Some(tools) = self.servers.get_mut(name).and_then(|server| server.tools.as_mut()) {
+                tools.push(tool.into());
+            }
+        }
         self.http.extend(requested.http.iter().cloned());
+        if requested.gives_back != 0 {
+            let RequestedRights { verbs, http, lists, gives_back: switches, .. } = requested.clone();
+            self.restored.push(Restored { switches, verbs, http, lists });
+        }
         let mut lifted = Vec::new();
         if requested.may_override {
             for list in &requested.lists {

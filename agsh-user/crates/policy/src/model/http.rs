@@ -4,14 +4,14 @@ use std::net::IpAddr;
 
 use agsh_common::net::NetRequest;
 use agsh_common::net::flag::{LISTEN, TCP};
+use agsh_patterns::address::{self, Block};
+use agsh_patterns::glob::expand_braces;
+use agsh_patterns::names::{NamePattern, NameRule};
+use agsh_patterns::ports::{Range, parse_range};
+use agsh_patterns::target::{Endpoint, Origin, Readings, Target, default_port, read_path};
 use serde::{Deserialize, Serialize};
 
-use crate::model::address::{self, Block};
-use crate::model::glob::expand_braces;
-use crate::model::names::{NamePattern, NameRule};
-use crate::model::ports::{Range, parse_range};
 use crate::model::rules::Rule;
-use crate::model::target::{Endpoint, Origin, Readings, Target, default_port, read_path};
 
 /// The most HTTP rules in one manifest. Each request is matched against every rule.
 pub(crate) const MAX_HTTP_RULES: usize = 256;
@@ -25,8 +25,8 @@ const SECRET_ORIGIN_VARIABLE: &str = "${origin}";
 /// itself, and is copied for each repository.
 pub(crate) const REPOSITORY: &str = "${repository}";
 const ANY_METHOD: &str = "*";
-/// The method under which a WebSocket is checked and logged. It opens with a `GET`, but lets the run send anything, so a
-/// rule for reading must not allow it.
+/// The method under which a WebSocket is checked and logged. It opens with a `GET`, but lets the run send anything, so
+/// a rule for reading must not allow it.
 pub const WEBSOCKET: &str = "WEBSOCKET";
 /// Methods that are never sent, even for [`ANY_METHOD`]. `TRACE` would echo a secret, and `CONNECT` could reach any
 /// host.
@@ -46,6 +46,19 @@ pub struct HttpRuleSpec {
     /// The rule was generated for a server of `[model]`.
     #[serde(default)]
     pub is_model: bool,
+    /// Set if agsh generated the rule from the user's settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub purpose: Option<Purpose>,
+}
+
+/// What a generated rule is for. Dropping the network can spare these rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    Registry,
+    /// A third-party agent's own model.
+    Agent,
+    /// A remote server of `[servers]`.
+    Server,
 }
 
 /// The hosts and ports that an HTTP rule applies to.
@@ -250,15 +263,26 @@ fn covers(outer: &[Segment], inner: &[Segment]) -> bool {
     )
 }
 
+fn as_segments(reading: &[Vec<u8>]) -> Vec<Segment> {
+    reading.iter().map(|segment| Segment::Glob(segment.iter().copied().map(Some).collect())).collect()
+}
+
 impl HttpRule {
     pub fn secret(&self) -> Option<&str> {
         self.written.secret.as_deref()
+    }
+
+    /// Whether the rule is for the run's model, or for the model of its agent. No switch takes those.
+    pub fn is_for_a_model(&self) -> bool {
+        self.written.is_model || self.written.purpose == Some(Purpose::Agent)
     }
 
     pub fn cite(&self) -> String {
         let HttpRuleSpec { origin, url, is_model, .. } = &self.written;
         if *is_model {
             format!("{origin}: model.url \"{}\"", url.trim_end_matches("/**"))
+        } else if self.written.purpose == Some(Purpose::Server) {
+            format!("{origin}: servers.url \"{url}\"")
         } else {
             format!("{origin}: net.http \"{url}\"")
         }
@@ -318,12 +342,15 @@ impl HttpRule {
     }
 
     pub fn allows_path(&self, target: &Target) -> bool {
-        let literal = |reading: &Vec<Vec<u8>>| -> Vec<Segment> {
-            reading.iter().map(|segment| Segment::Glob(segment.iter().copied().map(Some).collect())).collect()
-        };
         let readings: &Readings = &target.readings;
-        self.covers_path(&readings.each_ref().map(literal))
+        self.covers_path(&readings.each_ref().map(|reading| as_segments(reading)))
             && self.query.iter().all(|(key, value)| target.has_only(key, value))
+    }
+
+    /// Like [`Self::allows_path`], but it is enough that some server could read the path so. The query does not count.
+    pub(crate) fn may_cover_path(&self, target: &Target) -> bool {
+        let readings = target.readings.each_ref().map(|reading| as_segments(reading));
+        self.paths.iter().flatten().any(|own| readings.iter().any(|reading| covers(own, reading)))
     }
 
     fn covers_path(&self, inner: &[Vec<Segment>; 3]) -> bool {

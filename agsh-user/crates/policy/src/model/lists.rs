@@ -6,16 +6,16 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 
+use agsh_patterns::pattern::Subject;
 use agsh_sys::wire;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
 use crate::error::Error;
-use crate::model::pattern::Subject;
 use crate::model::prefilter::{PatternIndex, Prefilter};
 use crate::model::rules::List;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lists(Arc<Shared>);
 
 #[derive(Clone, Debug, Default)]

@@ -1,9 +1,9 @@
 //! The `[model]` table of a manifest, which names the servers of the run's language model.
 
+use agsh_patterns::target::Target;
 use serde::{Deserialize, Serialize};
 
 use crate::model::http::{HttpRule, HttpRuleSpec};
-use crate::model::target::Target;
 
 const MAX_NAME_BYTES: usize = 256;
 const BENEATH: &str = "/**";

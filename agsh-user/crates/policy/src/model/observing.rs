@@ -7,13 +7,13 @@ use std::path::Path;
 
 use agsh_common::net::flag::{CONNECT, LISTEN};
 use agsh_common::rights::Rights;
+use agsh_patterns::address::Block;
+use agsh_patterns::names::{HostName, NamePattern, NameRule};
+use agsh_patterns::pattern::Pattern;
+use agsh_patterns::ports::Ports;
 
-use crate::model::address::Block;
 use crate::model::ceiling::Ceiling;
 use crate::model::effect::Effect;
-use crate::model::names::{HostName, NamePattern, NameRule};
-use crate::model::pattern::Pattern;
-use crate::model::ports::Ports;
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::model::sealed::SealedManifest;
 
@@ -28,6 +28,8 @@ impl SealedManifest {
         if self.observing.is_none() {
             return open;
         }
+        open.programs.clear();
+        open.switches.clear();
         // The proxy must still see the requests to which it adds a secret.
         open.lists
             .retain(|list| list.author != Author::Manifest || !list.kind.restricts() || list.kind == Kind::Proxied);
@@ -45,8 +47,8 @@ impl SealedManifest {
         open
     }
 
-    /// Returns the ports of `name` that a run which observes can reach only through its lookup, since the ceiling allows
-    /// them by name and not by address.
+    /// Returns the ports of `name` that a run which observes can reach only through its lookup, since the ceiling
+    /// allows them by name and not by address.
     pub fn ports_observed_by_name(&self, name: &HostName) -> Ports {
         let ceiling = self.ceiling.as_ref().filter(|_| self.observing.is_some());
         ceiling

@@ -3,7 +3,8 @@
 //! Each name hashes to one of 64 bits. A path that a pattern covers contains all of the pattern's literal names, and an
 //! ancestor of such a path that the pattern protects ends in one of them.
 
-use crate::model::pattern::{Part, Pattern, Subject};
+use agsh_patterns::pattern::{Part, Pattern, Subject};
+
 use crate::model::rules::List;
 
 /// The indexes of a list, of its rule, and of that rule's pattern.

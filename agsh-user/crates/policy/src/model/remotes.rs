@@ -1,9 +1,10 @@
 //! Expands `${repository}` in HTTP rules to the workspace's own remotes and the repositories that the caller names.
 
+use agsh_patterns::target::Target;
+
 use crate::error::Error;
 use crate::model::http::{HttpRule, HttpRuleSpec, REPOSITORY};
 use crate::model::sealed::SealedManifest;
-use crate::model::target::Target;
 
 /// The most repositories for one run. Each adds a copy of every rule that uses the variable.
 const MAX_REPOSITORIES: usize = 64;

@@ -4,22 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use agsh_common::net::NetRule;
+use agsh_patterns::names::HostName;
+use agsh_patterns::pattern::{Part, Pattern, Subject};
+use agsh_patterns::ports::Ports;
 use serde::{Deserialize, Serialize};
 
 use crate::model::ceiling::Ceiling;
-use crate::model::http::HttpRule;
+use crate::model::http::{HttpRule, Purpose};
 use crate::model::limits::{Limit, Limits};
 use crate::model::lists::Lists;
+use crate::model::loss::Restored;
 use crate::model::model_servers::Model;
-use crate::model::names::HostName;
-use crate::model::pattern::{Part, Pattern, Subject};
-use crate::model::ports::Ports;
-use crate::model::rules::{Author, Kind, List, open_ports};
+use crate::model::programs::ProgramRule;
+use crate::model::rules::{Author, Kind, List, entries, open_ports};
 use crate::model::survey::Survey;
+use crate::model::switches::Switch;
+use crate::model::tool_servers::{ToolServer, split_tool_verb};
 
 /// Everything that a run may do. A value from another process must not be trusted until
-/// [`crate::Host::apply_host_policy`] accepts it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// the host's policy accepts it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedManifest {
     pub workspace: PathBuf,
     /// The home directory that `~` was expanded to.
@@ -56,6 +60,20 @@ pub struct SealedManifest {
     /// What sealing found out about the files. It is not part of the hash.
     #[serde(default)]
     pub survey: Survey,
+    /// The rules of `[[programs]]`. A child has its parent's first.
+    #[serde(default)]
+    pub programs: Vec<ProgramRule>,
+    /// The switches of `[[after]]`. A child has its parent's first, and shares their state with it.
+    #[serde(default)]
+    pub switches: Vec<Switch>,
+    /// What the run's grants give back. It is not part of the hash.
+    #[serde(default)]
+    pub restored: Vec<Restored>,
+    #[serde(default)]
+    pub servers: BTreeMap<String, ToolServer>,
+    /// The rights of each local server. See [`Self::for_server`].
+    #[serde(default)]
+    pub server_rights: BTreeMap<String, Self>,
 }
 
 /// Who has chosen that a run observes.
@@ -174,6 +192,14 @@ impl SealedManifest {
         if let Some(model) = &self.model {
             summary.insert("model".into(), model.describe());
         }
+        let programs: Vec<_> = self.programs.iter().map(|rule| rule.written().to_string()).collect();
+        let switches = self.switches.iter().map(|switch| switch.written().to_string()).collect();
+        let tools = self.tool_verbs().collect();
+        for (key, entries) in [("programs", programs), ("after", switches), ("servers", tools)] {
+            if !entries.is_empty() {
+                summary.insert(key.into(), entries);
+            }
+        }
         for limit in Limit::ALL {
             if let Some(value) = self.limits.get(limit) {
                 summary.insert(limit.key().into(), vec![limit.show(value)]);
@@ -205,7 +231,7 @@ impl SealedManifest {
     }
 
     /// Returns the literal prefix of each pattern in the manifest's own `exec.allow`.
-    pub fn programs(&self) -> impl Iterator<Item = PathBuf> {
+    pub fn exec_prefixes(&self) -> impl Iterator<Item = PathBuf> {
         let lists = self.lists.iter().filter(|list| (list.kind, list.author) == (Kind::Exec, Author::Manifest));
         lists.flat_map(List::patterns).filter_map(|pattern| Some(pattern.split()?.0))
     }
@@ -248,7 +274,7 @@ impl SealedManifest {
 
     /// Returns the origin, text and kernel form of every address rule, denies first.
     pub fn net_rules(&self) -> impl Iterator<Item = (String, String, NetRule)> {
-        let denies = self.lists.iter().filter(|list| list.kind.restricts());
+        let denies = self.lists.iter().filter(|list| list.kind.restricts() && !list.is_whole_network());
         denies.chain(self.lists.iter().filter(|list| list.kind.grants())).flat_map(|list| {
             list.rules.iter().flat_map(move |rule| {
                 let describe = move |net| (rule.origin.clone(), rule.display(list.kind), net);
@@ -277,14 +303,44 @@ impl SealedManifest {
         })
     }
 
-    /// Returns the HTTP rules under which the broker sends requests for the run, including those of its model.
-    pub fn requests(&self) -> impl Iterator<Item = &HttpRule> {
-        self.http.iter().chain(self.model.iter().flat_map(Model::servers).map(|server| &server.rule))
+    /// Whether an HTTP rule has a secret. A registry's token does not count, since it only fetches packages.
+    pub fn acts_with_a_secret(&self) -> bool {
+        self.http.iter().any(|rule| rule.secret().is_some() && rule.written.purpose != Some(Purpose::Registry))
     }
 
-    /// Returns [`Self::requests`], followed by those of the run's engine.
-    pub fn requests_with_engine(&self) -> impl Iterator<Item = &HttpRule> {
-        self.requests().chain(self.engine.iter().flat_map(|engine| engine.requests()))
+    /// Returns a bit for each switch that `matches`.
+    pub fn switches_that(&self, matches: impl Fn(&Switch) -> bool) -> u8 {
+        self.switches.iter().rev().fold(0, |bits, switch| bits << 1 | u8::from(matches(switch)))
+    }
+
+    /// Returns the verbs that the servers give, with `NAME__*` for all of one server's.
+    pub fn tool_verbs(&self) -> impl Iterator<Item = String> {
+        self.servers.iter().flat_map(|(name, server)| server.verbs(name))
+    }
+
+    /// Whether the manifest names `verb`, which may be a server's tool.
+    pub fn has_verb(&self, verb: &str) -> bool {
+        match split_tool_verb(verb) {
+            Some((server, tool)) => self.servers.get(server).is_some_and(|server| server.has_tool(tool)),
+            None => self.verbs.iter().any(|held| held == verb),
+        }
+    }
+
+    /// Returns the HTTP rules under which the broker sends requests for the run, including those of its model and its
+    /// remote servers.
+    pub fn requests(&self) -> impl Iterator<Item = &HttpRule> {
+        let of_model = self.model.iter().flat_map(Model::servers).map(|server| &server.rule);
+        self.http.iter().chain(of_model).chain(self.servers.values().filter_map(ToolServer::rule))
+    }
+
+    /// Returns [`Self::requests`], followed by those of the run's engine and its local servers.
+    pub fn requests_of_all_sandboxes(&self) -> impl Iterator<Item = &HttpRule> {
+        self.rights_of_all_sandboxes().flat_map(Self::requests)
+    }
+
+    /// Like [`Self::sandboxes`], but the others lack what holds for the whole run.
+    pub fn rights_of_all_sandboxes(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.engine.as_deref()).chain(self.server_rights.values())
     }
 
     /// Returns the names of the secrets that the HTTP rules use.
@@ -306,19 +362,31 @@ impl SealedManifest {
     /// Returns the manifest for the sandbox of the run's own command, if `[engine]` gives it separate rights. It has no
     /// verbs, because calls from that sandbox count as this run's.
     pub fn for_engine(&self) -> Option<Self> {
-        let engine = self.engine.as_deref()?.clone();
-        Some(Self {
+        Some(Self { model: self.model.clone(), ..self.beside(self.engine.as_deref()?) })
+    }
+
+    /// Returns the manifest for the sandbox of a local server.
+    pub fn for_server(&self, name: &str) -> Option<Self> {
+        Some(self.beside(self.server_rights.get(name)?))
+    }
+
+    /// Returns the manifests of the run's own sandbox, of its engine's and of its local servers'.
+    pub fn sandboxes(&self) -> Vec<Self> {
+        let servers = self.server_rights.values().map(|rights| self.beside(rights));
+        [self.clone()].into_iter().chain(self.for_engine()).chain(servers).collect()
+    }
+
+    /// Completes the `rights` of a further sandbox with what holds for the whole run.
+    fn beside(&self, rights: &Self) -> Self {
+        Self {
             limits: self.limits.clone(),
-            model: self.model.clone(),
             recording: self.recording,
             observing: self.observing,
+            programs: self.programs.clone(),
+            switches: self.switches.clone(),
             verbs: Vec::new(),
             engine: None,
-            ..engine
-        })
+            ..rights.clone()
+        }
     }
-}
-
-pub(crate) fn entries(list: &List) -> impl Iterator<Item = String> {
-    list.patterns().map(ToString::to_string).chain(list.blocks().map(ToString::to_string)).chain(list.names().concat())
 }

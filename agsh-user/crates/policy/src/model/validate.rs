@@ -3,18 +3,21 @@
 use std::path::Path;
 
 use agsh_base::text;
+use agsh_common::layers::{MAX_PROGRAM_LAYERS, MAX_SWITCHES};
 use agsh_common::net::MAX_NET_RULES;
+use agsh_patterns::address::Block;
+use agsh_patterns::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use agsh_sys::path::normalize;
 
 use crate::error::Error;
-use crate::model::address::Block;
 use crate::model::http::{HttpRuleSpec, MAX_HTTP_RULES};
 use crate::model::limits::Limit;
+use crate::model::loss::DROPPED_KINDS;
 use crate::model::model_servers::{Model, Server};
-use crate::model::pattern::{MAX_RULE_BYTES, Part, Pattern};
 use crate::model::rules::{Author, Kind, List, MAX_PATTERNS, MAX_REASON_BYTES, PRIVATE_DIRS};
 use crate::model::sealed::SealedManifest;
 use crate::model::survey::{MAX_RESTRICTED, MAX_STAND_IN_BYTES, MAX_STAND_INS, Survey};
+use crate::model::tool_servers::{MAX_SERVERS, MAX_TOOLS, check_server_name};
 use crate::model::verbs;
 
 /// The most users in each list of `[messages]`.
@@ -23,6 +26,8 @@ const MAX_USERS: usize = 256;
 const MAX_USER_NAME_BYTES: usize = 256;
 /// The most host name rules. Each DNS lookup is matched against all of them.
 const MAX_NAME_RULES: usize = 1024;
+/// The most rules of `[[programs]]`. The worker matches each against every command.
+const MAX_PROGRAM_RULES: usize = 64;
 /// The most kept paths. Each needs a mount at every start.
 const MAX_KEPT: usize = 256;
 /// The total size of the quiet rules. They are matched against each denial, and are not compiled, so the table's limit
@@ -115,14 +120,16 @@ fn require(holds: bool, problem: &str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::Invalid(format!("the sealed manifest is malformed: {problem}"))) }
 }
 
-pub(crate) fn check(sealed: &SealedManifest) -> Result<(), Error> {
+pub fn check(sealed: &SealedManifest) -> Result<(), Error> {
     check_path("the workspace", &sealed.workspace)?;
     check_path("the home directory", &sealed.home)?;
     sealed.lists.check_once(check_lists)?;
     if let Some(engine) = &sealed.engine {
-        require(engine.engine.is_none(), "its engine has an engine")?;
+        require(engine.engine.is_none() && engine.servers.is_empty(), "its engine has an engine or servers")?;
         check(engine)?;
     }
+    check_layers(sealed)?;
+    check_servers(sealed)?;
     check_mounts(sealed)?;
     check_survey(&sealed.survey)?;
     check_environment(sealed)?;
@@ -168,6 +175,7 @@ fn check_lists(lists: &[List]) -> Result<(), Error> {
     check_size(lists)?;
     for list in lists {
         require(list.blocks().all(Block::is_valid), "an address rule is invalid")?;
+        require(!list.author.is_layer(), "a rule of [[programs]] or [[after]] is out of its place")?;
         // The hash leaves out some authors' lists, so those lists must not be able to grant anything.
         require(
             list.author != Author::InUse || matches!(list.kind, Kind::DenyWrite | Kind::NetDeny),
@@ -176,6 +184,54 @@ fn check_lists(lists: &[List]) -> Result<(), Error> {
         require(list.author != Author::Host || list.kind.restricts(), "a grant poses as the floor")?;
         require(list.author != Author::Link || list.kind.grants(), "a deny poses as a linked grant")?;
         require(!list.author.is_guard() || list.kind.restricts(), "a grant poses as a guard")?;
+    }
+    Ok(())
+}
+
+fn check_layers(sealed: &SealedManifest) -> Result<(), Error> {
+    let narrowing = sealed.programs.iter().filter(|rule| !rule.loss.is_empty()).count();
+    if narrowing > MAX_PROGRAM_LAYERS
+        || sealed.programs.len() > MAX_PROGRAM_RULES
+        || sealed.switches.len() > MAX_SWITCHES
+    {
+        return Err(Error::Invalid(format!(
+            "with those of its roles and parents, a run may have {MAX_SWITCHES} tables of [[after]], and \
+             {MAX_PROGRAM_RULES} of [[programs]] of which {MAX_PROGRAM_LAYERS} take rights away; merge some"
+        )));
+    }
+    let mut all = Vec::new();
+    for layer in sealed.layers() {
+        let is_a_deny = |list: &List| list.author == layer.author && DROPPED_KINDS.contains(&list.kind);
+        require(layer.loss.lists.iter().all(is_a_deny), "a grant poses as a right that is dropped")?;
+        all.extend(layer.loss.lists.iter().cloned());
+        all.push(List::new(Kind::Deny, layer.author, layer.loss.exceptions.clone()));
+    }
+    for switch in &sealed.switches {
+        require(switch.read.kind == Kind::Read && switch.http.len() <= MAX_HTTP_RULES, "a switch is invalid")?;
+        all.extend([switch.read.clone(), switch.connect.clone()]);
+    }
+    require(all.iter().flat_map(List::blocks).all(Block::is_valid), "an address rule is invalid")?;
+    check_size(&all)
+}
+
+fn check_servers(sealed: &SealedManifest) -> Result<(), Error> {
+    if sealed.servers.len() > MAX_SERVERS {
+        return Err(Error::Invalid(format!("a run may have {MAX_SERVERS} servers; name fewer")));
+    }
+    for (name, server) in &sealed.servers {
+        check_server_name(name).map_err(Error::Invalid)?;
+        let has_secret = server.rule().is_some_and(|rule| rule.secret().is_some())
+            || sealed.server_rights.get(name).is_some_and(SealedManifest::acts_with_a_secret);
+        require(server.uses_secret || !has_secret, "a server hides its secret")?;
+        let longest = server.tools.as_ref().map_or(0, Vec::len).max(server.read_only.len()).max(server.arguments.len());
+        if longest > MAX_TOOLS {
+            return Err(Error::Invalid(format!("a list of [servers.{name}] passes the limit of {MAX_TOOLS} entries")));
+        }
+    }
+    for (name, rights) in &sealed.server_rights {
+        let is_plain = rights.servers.is_empty() && rights.server_rights.is_empty() && rights.engine.is_none();
+        require(is_plain && sealed.servers.contains_key(name), "a server's sandbox is invalid")?;
+        check(rights)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The verbs of this release, and which of them a manifest gives.
 
-use crate::model::pattern::Pattern;
+use agsh_patterns::pattern::Pattern;
+
 use crate::model::rules::{Kind, List};
 use crate::model::sealed::SealedManifest;
 

@@ -1,16 +1,16 @@
 //! Checks that a manifest allows nothing beyond the host's ceiling.
 
 use agsh_common::rights::Rights;
+use agsh_patterns::address::{self, Block};
+use agsh_patterns::pattern::{Pattern, Subject};
+use agsh_patterns::ports::EVERY_PORT;
 
 use crate::compile::automaton::dfa::Dfa;
 use crate::compile::automaton::nfa::Nfa;
 use crate::compile::automaton::state_id::StateId;
 use crate::error::Error;
-use crate::model::address::{self, Block};
 use crate::model::ceiling::Ceiling;
 use crate::model::http::Site;
-use crate::model::pattern::{Pattern, Subject};
-use crate::model::ports::EVERY_PORT;
 use crate::model::rules::{Author, Kind, List};
 use crate::model::sealed::SealedManifest;
 use crate::subset::network::{find_excess_address, find_excess_method, find_excess_name};

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use agsh_common::rights::Rights;
+use agsh_patterns::pattern::Subject;
 
 use crate::error::Error;
 use crate::evaluate::hits::{hits, missing};
 use crate::model::grant::{Grant, RequestedRights};
-use crate::model::pattern::Subject;
 use crate::model::rules::{Author, Kind, List};
 use crate::model::sealed::SealedManifest;
 use crate::model::survey::Survey;

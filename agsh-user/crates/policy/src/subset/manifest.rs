@@ -12,8 +12,10 @@ use crate::error::Error;
 use crate::model::http::HttpRule;
 use crate::model::limits::Limit;
 use crate::model::model_servers::Model;
+use crate::model::programs::ProgramRule;
 use crate::model::rules::{Kind, denies_at_least};
 use crate::model::sealed::SealedManifest;
+use crate::model::switches::Switch;
 use crate::subset::network::{blocks, find_excess_address, find_excess_method, find_excess_name, subtract};
 use crate::subset::search::{self, Counterexample, Walk};
 
@@ -25,6 +27,9 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
     let found = |rule, example, kind| Ok(Some(Counterexample { rule, example, kind }));
     if let Some(verb) = inner.verbs.iter().find(|verb| !outer.verbs.contains(verb)) {
         return found(cite_verb(verb), format!("calls of {verb}"), Kind::Exec);
+    }
+    if let Some((rule, example)) = find_excess_tool(inner, outer).or_else(|| find_missing_layer(inner, outer)) {
+        return found(rule, example, Kind::Exec);
     }
     for limit in Limit::ALL {
         if let Some(most) = outer.limits.get(limit)
@@ -72,6 +77,34 @@ pub fn find_counterexample(inner: &SealedManifest, outer: &SealedManifest) -> Re
         return Ok(None);
     }
     find_excess_path(&inner.only_guards_on_changes(inner), &outer.only_guards_on_changes(inner))
+}
+
+/// Finds a tool, or a value of its arguments, that only `inner` allows. Returns the rule and an example.
+fn find_excess_tool(inner: &SealedManifest, outer: &SealedManifest) -> Option<(String, String)> {
+    for (name, own) in &inner.servers {
+        let found = |example| Some((format!("{}: servers.{name}", own.origin), example));
+        let Some(most) = outer.servers.get(name) else { return found(format!("the server {name}")) };
+        if let Some(verb) = own.verbs(name).into_iter().find(|verb| !outer.has_verb(verb)) {
+            return found(format!("calls of {verb}"));
+        }
+        if let Some(tool) = own.read_only.iter().find(|tool| !most.read_only.contains(tool)) {
+            return found(format!("{tool} at a lower autonomy"));
+        }
+        if let Some((key, _)) = most.arguments.iter().find(|bound| !own.arguments.contains(bound)) {
+            return found(format!("other values of the argument {key}"));
+        }
+    }
+    None
+}
+
+/// Finds a rule of `[[programs]]` or `[[after]]` that `inner` lacks. Returns the rule and an example.
+fn find_missing_layer(inner: &SealedManifest, outer: &SealedManifest) -> Option<(String, String)> {
+    let programs: Vec<_> = inner.programs.iter().map(ProgramRule::written).collect();
+    let switches: Vec<_> = inner.switches.iter().map(Switch::written).collect();
+    let program = outer.programs.iter().find(|rule| !programs.contains(&rule.written())).map(|rule| &rule.origin);
+    let switch =
+        outer.switches.iter().find(|switch| !switches.contains(&switch.written())).map(|switch| &switch.origin);
+    Some(("the manifest".into(), format!("what the rule at {} takes away", program.or(switch)?)))
 }
 
 fn find_excess_path(inner: &SealedManifest, outer: &SealedManifest) -> Result<Option<Counterexample>, Error> {

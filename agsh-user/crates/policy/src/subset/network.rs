@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use agsh_common::net::flag::UDP;
+use agsh_patterns::address::{self, Block};
+use agsh_patterns::names::{HostName, NamePattern};
+use agsh_patterns::ports::{Ports, Range};
 
 use crate::error::Error;
-use crate::model::address::{self, Block};
 use crate::model::http::{HttpRule, Site};
-use crate::model::names::{HostName, NamePattern};
-use crate::model::ports::{Ports, Range};
 use crate::model::rules::{self, Kind, List, Rule};
 use crate::subset::search::Counterexample;
 

@@ -8,11 +8,11 @@ use std::path::Path;
 
 use agsh_base::text;
 use agsh_common::rights::Rights;
+use agsh_patterns::pattern::Subject;
 
 use crate::error::Error;
 use crate::evaluate::hits::hits;
 use crate::model::effect::kind_granting;
-use crate::model::pattern::Subject;
 use crate::model::rules::Kind;
 use crate::model::sealed::SealedManifest;
 

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use agsh_base::text;
+use agsh_patterns::address::Block;
 
-use crate::model::address::Block;
-use crate::model::http::HttpRule;
+use crate::model::http::{HttpRule, Purpose};
+use crate::model::programs::ProgramRule;
 use crate::model::rules::{Author, List};
 use crate::model::sealed::SealedManifest;
+use crate::model::switches::Switch;
 use crate::syntax::groups;
 
 /// The version of the canonical form. Raise it with any change that alters a hash.
@@ -64,6 +66,20 @@ impl SealedManifest {
         }
         if let Some(engine) = self.for_engine() {
             form["engine"] = engine.canonical_form();
+        }
+        if !self.programs.is_empty() || !self.switches.is_empty() {
+            form["programs"] = self.programs.iter().map(ProgramRule::written).collect();
+            form["after"] = self.switches.iter().map(Switch::written).collect();
+            for (key, purpose) in [("registries", Purpose::Registry), ("agent", Purpose::Agent)] {
+                let rules = self.http.iter().filter(|rule| rule.written.purpose == Some(purpose));
+                form[key] = rules.map(HttpRule::describe).collect::<BTreeSet<_>>().into_iter().collect();
+            }
+        }
+        for (name, server) in &self.servers {
+            form["servers"][name] = server.written();
+            if let Some(rights) = self.server_rights.get(name) {
+                form["servers"][name]["sandbox"] = rights.canonical_form();
+            }
         }
         // Sort explicitly, since another crate could enable serde_json's `preserve_order` feature.
         form.sort_all_objects();

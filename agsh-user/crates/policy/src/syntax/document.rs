@@ -8,12 +8,15 @@ use crate::error::{Error, suggest};
 use crate::model::egress::EgressSettings;
 use crate::model::http::HttpRule;
 use crate::model::limits::{Limit, Limits};
+use crate::model::loss::DROPPED_KINDS;
 use crate::model::model_servers::Model;
 use crate::model::rollout::{Mode, Requirements};
 use crate::model::rules::Kind;
+use crate::model::tool_servers::{check_server_name, split_tool_verb, tool_verb};
 use crate::model::validate::{check_passed_name, check_set_name, check_user_name};
 use crate::model::verbs;
 use crate::syntax::source::Source;
+use crate::syntax::specs::{ProgramSpec, ServerSpec, SwitchSpec};
 use crate::syntax::values::{Entry, Value};
 
 /// The only version of the format.
@@ -84,6 +87,22 @@ impl Source {
         Ok(body)
     }
 
+    /// Reads the keys of `section` in the table `name`, which also has `own_keys` for the caller to read.
+    pub(crate) fn body_beside(
+        &self,
+        name: &str,
+        table: &DeTable,
+        section: Section,
+        own_keys: &[&str],
+    ) -> Result<Body, Error> {
+        let keys = section.fields().into_iter().chain(own_keys.iter().map(|&key| (key, Field::Other)));
+        let keys: Vec<_> = keys.map(|(key, field)| (format!("{name}.{key}"), field)).collect();
+        let fields: Vec<_> = keys.iter().map(|(key, field)| (key.as_str(), *field)).collect();
+        let mut body = Body::default();
+        self.fill(&mut body, table, &format!("{name}."), &fields)?;
+        Ok(body)
+    }
+
     fn fill(&self, body: &mut Body, table: &DeTable, prefix: &str, fields: &[(&str, Field)]) -> Result<(), Error> {
         for (key, value) in table {
             let name = format!("{prefix}{}", key.get_ref());
@@ -103,7 +122,10 @@ impl Source {
 
     fn set(&self, body: &mut Body, key: &str, field: Field, value: &Value) -> Result<(), Error> {
         match field {
-            Field::Version => {}
+            Field::Other => {}
+            Field::Programs => body.programs = self.tables(key, value, Self::program)?,
+            Field::Switches => body.switches = self.tables(key, value, Self::switch)?,
+            Field::Servers => body.servers = self.servers(value)?,
             Field::Agent => body.is_agent = true,
             Field::Detect => body.detect = self.names(key, value, check_detected)?,
             Field::Extends => body.extends = self.entries(key, value)?,
@@ -141,7 +163,11 @@ impl Source {
 }
 
 fn check_verb(name: &str) -> Result<(), String> {
-    if verbs::autonomy_for(name).is_some() {
+    if let Some((server, tool)) = split_tool_verb(name) {
+        check_server_name(server)?;
+        let is_valid = tool == "*" || tool_verb(server, tool).as_deref() == Some(name);
+        is_valid.then_some(()).ok_or_else(|| format!("`{name}` is not a tool's verb; write SERVER__TOOL, or SERVER__*"))
+    } else if verbs::autonomy_for(name).is_some() {
         Ok(())
     } else {
         Err(format!("this release has no verb `{name}`; {}", suggest(name, verbs::names())))
@@ -167,6 +193,14 @@ fn unknown_key(prefix: &str, key: &str, fields: &[(&str, Field)]) -> String {
     let mut beside: Vec<&str> =
         fields.iter().filter_map(|(known, _)| known.strip_prefix(prefix)?.split('.').next()).collect();
     beside.dedup();
+    if ["programs.", "after.", "drop."].iter().any(|table| prefix.starts_with(table))
+        && Kind::KEYS.iter().any(|(kind, known)| kind.grants() && name.ends_with(known))
+    {
+        return format!(
+            "unknown key `{name}`; these rules can only take rights away, so use one of: {}",
+            beside.join(", ")
+        );
+    }
     let elsewhere = fields.iter().find(|(known, _)| known.rsplit('.').next() == Some(key));
     let advice = match elsewhere.map(|(known, _)| known.split_once('.')) {
         Some(None) => "move it above the first [table]".into(),
@@ -205,6 +239,10 @@ pub struct Body {
     pub is_agent: bool,
     /// The kinds of rules that the run's caller works out on this machine.
     pub detect: Vec<String>,
+    pub programs: Vec<ProgramSpec>,
+    pub switches: Vec<SwitchSpec>,
+    /// Each server with the rights of its sandbox.
+    pub servers: Vec<(ServerSpec, Self)>,
 }
 
 impl Body {
@@ -215,7 +253,11 @@ impl Body {
 
 #[derive(Clone, Copy)]
 enum Field {
-    Version,
+    /// The key is read elsewhere.
+    Other,
+    Programs,
+    Switches,
+    Servers,
     Extends,
     Verbs,
     List(Kind),
@@ -232,7 +274,10 @@ enum Field {
 }
 
 #[derive(Clone, Copy)]
-enum Section {
+pub(crate) enum Section {
+    /// The deny rules of `[[programs]]` and `[[after]]`.
+    Loss,
+    Server,
     Manifest,
     Role,
     Engine,
@@ -244,7 +289,7 @@ enum Section {
 impl Section {
     /// Returns the keys that this section may contain.
     fn fields(self) -> Vec<(&'static str, Field)> {
-        let top = [("version", Field::Version), ("extends", Field::Extends), ("verbs", Field::Verbs)];
+        let top = [("version", Field::Other), ("extends", Field::Extends), ("verbs", Field::Verbs)];
         let lists =
             Kind::KEYS.map(|(kind, key)| (key, if kind == Kind::Proxied { Field::Http } else { Field::List(kind) }));
         let env = [("env.pass", Field::EnvPass), ("env.set", Field::EnvSet)];
@@ -255,7 +300,11 @@ impl Section {
                 matches!(field, Field::List(kind) if kind.restricts() || kind.is_only_for_guards())
             }
             (_, Field::List(kind)) if kind.is_only_for_guards() => false,
-            (Self::Engine, field) => matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet),
+            (Self::Loss, field) => matches!(field, Field::List(kind) if DROPPED_KINDS.contains(&kind)),
+            (Self::Server, Field::Extends) => true,
+            (Self::Engine | Self::Server, field) => {
+                matches!(field, Field::List(_) | Field::Http | Field::EnvPass | Field::EnvSet)
+            }
             (section, Field::Agent) => matches!(section, Self::Role),
             (Self::Manifest | Self::Role, _)
             | (_, Field::Limit(_))
@@ -264,8 +313,15 @@ impl Section {
             (Self::Ceiling, Field::List(kind)) => kind.grants() && !matches!(kind, Kind::Private | Kind::Listing),
             _ => false,
         };
-        let tables =
-            [("model", Field::Model), ("engine", Field::Engine), ("agent", Field::Agent), ("detect", Field::Detect)];
+        let tables = [
+            ("model", Field::Model),
+            ("engine", Field::Engine),
+            ("agent", Field::Agent),
+            ("detect", Field::Detect),
+            ("programs", Field::Programs),
+            ("after", Field::Switches),
+            ("servers", Field::Servers),
+        ];
         top.into_iter().chain(lists).chain(env).chain(messages).chain(limits).chain(tables).filter(allowed).collect()
     }
 }

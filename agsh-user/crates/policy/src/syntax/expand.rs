@@ -1,8 +1,9 @@
 //! Turns the entries of a parsed file into lists of rules, by expanding variables and braces.
 
+use agsh_patterns::address::{self, Block};
+use agsh_patterns::pattern::{PathVariables, Pattern};
+
 use crate::error::Error;
-use crate::model::address::{self, Block};
-use crate::model::pattern::{PathVariables, Pattern};
 use crate::model::rules::{Author, Kind, List, MAX_PATTERNS, PRIVATE_DIRS, Rule};
 use crate::syntax::document::Body;
 use crate::syntax::source::Source;
@@ -60,7 +61,7 @@ impl List {
     }
 }
 
-fn expand(kind: Kind, source: &Source, entry: &Entry, places: &PathVariables) -> Result<Rule, String> {
+pub(crate) fn expand(kind: Kind, source: &Source, entry: &Entry, places: &PathVariables) -> Result<Rule, String> {
     let text = entry.text.strip_prefix('!').map_or(entry.text.as_str(), str::trim_start);
     let mut rule = Rule {
         origin: source.origin(entry.span.start),

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use agsh_base::hash;
+use agsh_patterns::pattern::{PathVariables, Subject};
 
 use crate::error::Error;
-use crate::model::pattern::{PathVariables, Subject};
 use crate::model::rules::{Author, Kind, List, Rule};
 use crate::syntax::document::Body;
 use crate::syntax::source::Source;

@@ -17,7 +17,7 @@ pub const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/roles.r
 const MAX_ROLES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
 
-pub(crate) fn shipped(name: &str) -> Option<Source> {
+pub fn shipped(name: &str) -> Option<Source> {
     let (name, text) = SHIPPED.iter().find(|(known, _)| *known == name)?;
     Some(Source::new(format!("policies/{name}.toml"), text))
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use agsh_base::text;
+use agsh_patterns::pattern::MAX_RULE_BYTES;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use toml::Spanned;
 use toml::de::DeTable;
 
 use crate::error::Error;
-use crate::model::pattern::MAX_RULE_BYTES;
 
 /// The largest file. It has room for some thousands of rules, and is still quick to parse.
 const MAX_FILE_BYTES: u64 = 256 << 10;

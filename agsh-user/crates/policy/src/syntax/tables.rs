@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use agsh_common::outside::{MAX_PROGRAMS, Outside};
+use agsh_patterns::pattern::MAX_RULE_BYTES;
 use toml::de::DeTable;
 
 use crate::error::{Error, suggest};
@@ -11,7 +12,6 @@ use crate::model::egress::{EgressSettings, MAX_ADMIT_SECONDS};
 use crate::model::http::{HttpRule, HttpRuleSpec, MAX_HTTP_RULES, WEBSOCKET, check_secret_name, parse_method};
 use crate::model::limits::parse_duration;
 use crate::model::model_servers::{Model, Server};
-use crate::model::pattern::MAX_RULE_BYTES;
 use crate::model::rollout::{Mode, Requirements, check_program_name};
 use crate::model::rules::MAX_REASON_BYTES;
 use crate::syntax::source::Source;
@@ -23,7 +23,12 @@ const FALLBACK_KEYS: [&str; 4] = ["url", "name", "secret", "addresses"];
 const EGRESS_KEYS: [&str; 6] = ["proxy", "no_proxy", "check_proxied_names", "ca_file", "admit_for", "idle_timeout"];
 
 impl Source {
-    fn check_keys<const N: usize>(&self, prefix: &str, table: &DeTable, known: [&str; N]) -> Result<(), Error> {
+    pub(crate) fn check_keys<const N: usize>(
+        &self,
+        prefix: &str,
+        table: &DeTable,
+        known: [&str; N],
+    ) -> Result<(), Error> {
         let Some(key) = table.keys().find(|key| !known.contains(&key.get_ref().as_ref())) else { return Ok(()) };
         let advice = suggest(key.get_ref(), known);
         Err(self.error(key.span(), &format!("unknown key `{prefix}.{}`; {advice}", key.get_ref())))
@@ -67,7 +72,7 @@ impl Source {
     }
 
     /// Reads the keys that an HTTP rule and a model server share. Also returns the position of the URL.
-    fn destination(&self, item: &Value, table: &DeTable) -> Result<(HttpRuleSpec, Range<usize>), Error> {
+    pub(crate) fn destination(&self, item: &Value, table: &DeTable) -> Result<(HttpRuleSpec, Range<usize>), Error> {
         let text = |key: &str, max_bytes| {
             table.get(key).map(|value| self.string(key, value, max_bytes).map(String::from)).transpose()
         };

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use agsh_patterns::pattern::MAX_RULE_BYTES;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::error::{Error, suggest};
-use crate::model::pattern::MAX_RULE_BYTES;
 use crate::model::rules::MAX_REASON_BYTES;
 use crate::syntax::source::Source;
 

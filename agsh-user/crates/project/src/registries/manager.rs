@@ -37,6 +37,11 @@ pub(super) trait Manager: Sync {
 
     /// Returns what points the package manager at `registries` in a run, which cannot read the user's settings.
     fn settings(&self, registries: &[Registry], cache: &Path) -> Settings;
+
+    /// Like [`Self::settings`], for a sandbox that gets no files.
+    fn settings_without_files(&self, _registries: &[Registry]) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
 }
 
 #[derive(Default)]

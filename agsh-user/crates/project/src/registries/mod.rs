@@ -13,13 +13,14 @@ mod probe;
 mod python;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use agsh_base::error::describe;
-use agsh_policy::{HttpRule, HttpRuleSpec, Origin, Target};
+use agsh_policy::{HttpRule, HttpRuleSpec, Origin, Purpose, Target};
 use anyhow::Context as _;
 
 use crate::project::Project;
-use crate::registries::manager::Manager;
+use crate::registries::manager::{Manager, Settings};
 use crate::rules::{PRIVATE_NETWORKS, Rules};
 
 /// The package manager of each language's role.
@@ -61,8 +62,8 @@ impl Token {
 }
 
 /// Finds the registries for the languages among `roles`. A package manager that cannot be asked gets none.
-pub fn find(project: &Project, roles: &[&str]) -> anyhow::Result<Registries> {
-    let cache = project.cache()?;
+/// Without a `cache` for files of settings, only variables point to them.
+pub fn find(project: &Project, roles: &[&str], cache: Option<&Path>) -> anyhow::Result<Registries> {
     let mut all = Registries::default();
     for (role, manager) in MANAGERS.into_iter().filter(|(role, _)| roles.contains(role)) {
         let registries = answers::get(project, role, manager).unwrap_or_else(|error| {
@@ -76,6 +77,7 @@ pub fn find(project: &Project, roles: &[&str]) -> anyhow::Result<Registries> {
                 let is_own = Target::parse(prefix).is_ok_and(|target| target.origin == origin);
                 let rule = HttpRule::try_from(HttpRuleSpec {
                     origin: format!("your {role} registry"),
+                    purpose: Some(Purpose::Registry),
                     url: format!("{prefix}**"),
                     methods: vec!["GET".into(), "HEAD".into()],
                     secret: (is_own && registry.token.is_some()).then(|| name.clone()),
@@ -98,7 +100,10 @@ pub fn find(project: &Project, roles: &[&str]) -> anyhow::Result<Registries> {
             }
         }
         if !registries.is_empty() {
-            let settings = manager.settings(&registries, &cache);
+            let settings = match cache {
+                Some(cache) => manager.settings(&registries, cache),
+                None => Settings { env: manager.settings_without_files(&registries), ..Settings::default() },
+            };
             all.rules.env.extend(settings.env);
             all.files.extend(settings.files);
         }

@@ -59,6 +59,11 @@ impl Manager for Npm {
         Some(serde_json::from_str::<Value>(page).ok()?.pointer("/dist/tarball")?.as_str()?.into())
     }
 
+    fn settings_without_files(&self, registries: &[Registry]) -> BTreeMap<String, String> {
+        let main = registries.iter().filter(|registry| registry.name == "registry");
+        main.map(|registry| ("npm_config_registry".into(), registry.url.clone())).collect()
+    }
+
     fn settings(&self, registries: &[Registry], cache: &Path) -> Settings {
         // An audit is a POST, which the run may not send.
         let mut npmrc = String::from("audit=false\n");

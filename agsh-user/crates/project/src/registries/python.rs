@@ -12,8 +12,8 @@ use crate::tool::Tool;
 /// The name of an index that a tool uses when nothing is set. It needs no variable.
 const BUILT_IN: &str = "";
 
-/// Starts pip under `python3 -I -S`, which reads no `.pth` file. After `pip install -e .`, such a file has Python import
-/// from the workspace. If pip is not installed, this takes the copy that a new virtual environment would get.
+/// Starts pip under `python3 -I -S`, which reads no `.pth` file. After `pip install -e .`, such a file has Python
+/// import from the workspace. If pip is not installed, this takes the copy that a new virtual environment would get.
 const START_PIP: &str = r#"
 import glob, importlib.util, os, runpy, site, sys, sysconfig
 sys.path += site.getsitepackages([os.path.dirname(os.path.dirname(sys.executable)), sys.prefix])
@@ -59,6 +59,10 @@ impl Manager for Python {
     }
 
     /// Each index is named for the variable that sets it.
+    fn settings_without_files(&self, registries: &[Registry]) -> BTreeMap<String, String> {
+        self.settings(registries, Path::new("")).env
+    }
+
     fn settings(&self, registries: &[Registry], _cache: &Path) -> Settings {
         let mut env = BTreeMap::<String, String>::new();
         for Registry { name, url, .. } in registries.iter().filter(|registry| registry.name != BUILT_IN) {

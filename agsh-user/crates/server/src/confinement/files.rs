@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::error::{Context as _, Result};
 use agsh_base::home::Home;
+use agsh_host::Host;
 use agsh_ipc::settings::{Destination, Settings};
-use agsh_policy::Host;
 use landlock::{
     ABI, Access as _, AccessFs, AccessNet, BitFlags, Ruleset, RulesetAttr as _, RulesetCreatedAttr as _, RulesetStatus,
     Scope, make_bitflags, path_beneath_rules,

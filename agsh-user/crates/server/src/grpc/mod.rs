@@ -10,6 +10,7 @@ pub(crate) mod secrets;
 pub(crate) mod service;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod tools;
 pub(crate) mod triggers;
 
 use agsh_api::proto;
@@ -72,6 +73,7 @@ pub(crate) async fn serve(connections: mpsc::Receiver<Connection>, control: Cont
     add!(proto::requests_server::RequestsServer<Service>);
     add!(proto::runs_server::RunsServer<Service>);
     add!(proto::secrets_server::SecretsServer<Service>);
+    add!(proto::tools_server::ToolsServer<Service>);
     add!(proto::triggers_server::TriggersServer<Service>);
     let connections =
         ReceiverStream::new(connections).map(|connection| std::io::Result::Ok(GrpcConnection::from(connection)));

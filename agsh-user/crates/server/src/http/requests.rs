@@ -44,7 +44,12 @@ pub(crate) async fn approve(
     body: Body<Approval>,
 ) -> Reply {
     let Approval { seconds, standing_seconds, note } = body?.0;
-    Ok(reply::json(&state.control.approve(&principal, ApproveRequest { id, seconds, standing_seconds, note }).await?))
+    Ok(reply::json(
+        &state
+            .control
+            .approve(&principal, ApproveRequest { id, seconds, standing_seconds, note, command: Vec::new() })
+            .await?,
+    ))
 }
 
 pub(crate) async fn refuse(

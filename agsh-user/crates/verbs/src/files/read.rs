@@ -22,8 +22,6 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 /// Encoded as base64, this is the 5 MB that model APIs accept for one image.
 const MAX_MEDIA_BYTES: u64 = 3_750_000;
 const MAX_ENTRIES: usize = 10_000;
-/// The image types that are returned as media. Any other type can make a client's whole model request fail.
-const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -134,7 +132,7 @@ impl Excerpt {
     /// Returns the file's media type, if it is one that clients can display or play.
     fn media_type(&self) -> Option<&str> {
         let media_type = self.description.as_ref()?.media_type.as_str();
-        if IMAGE_TYPES.contains(&media_type) || media_type.starts_with("audio/") { Some(media_type) } else { None }
+        Media::can_show(media_type).then_some(media_type)
     }
 }
 

@@ -78,7 +78,7 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
                     })?;
                 }
             }
-            Ok(if invocation.is_get_result() {
+            Ok(if invocation.is_get_result() || invocation.is_tool() {
                 Shape::UNKNOWN
             } else {
                 Shape { schema: output(invocation), list: invocation.entry.list }
@@ -92,6 +92,9 @@ pub(crate) fn step(context: &Context, step: &mut Step, input: Option<&Shape>) ->
         Step::ForEach { invocation, .. } => {
             arguments(context, invocation)?;
             bindings(invocation, input.ok_or_else(no_input)?.item()?)?;
+            if invocation.is_tool() {
+                return Ok(Shape::list_of(&Value::Null));
+            }
             let mut item = output(invocation);
             item["properties"]["error"] = json!({ "type": "object" });
             Ok(Shape::list_of(&item))

@@ -101,7 +101,11 @@ impl Pattern {
                 }
                 false
             }
-            (Value::Array(_) | Value::Object(_), _) => source == "*",
+            // Servers give labels and their like as objects with a name.
+            (Value::Object(fields), _) if source != "*" => {
+                fields.get("name").map_or(Ok(false), |name| self.matches(name))?
+            }
+            (Value::Array(_) | Value::Object(_), _) => true,
         })
     }
 }

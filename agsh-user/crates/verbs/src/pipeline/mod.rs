@@ -9,6 +9,7 @@ pub(crate) mod step;
 use std::time::Duration;
 
 use agsh_api::verb_spec::Object;
+use agsh_tools::results::list_field;
 use futures_util::{FutureExt as _, TryFutureExt as _};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -50,9 +51,18 @@ pub(crate) struct PipelineOutput {
     /// Whether any step returned a partial result.
     #[serde(skip_serializing_if = "is_default")]
     truncated: bool,
-    /// The name of the field of `result` that holds its list, if it has one.
     #[serde(skip)]
-    list: Option<&'static str>,
+    list: ListField,
+}
+
+/// Which field of a step's output holds its list.
+#[derive(Clone, Copy, Default)]
+enum ListField {
+    #[default]
+    None,
+    Named(&'static str),
+    /// The output is that of a server's tool.
+    Unknown,
 }
 
 impl Verb for Pipeline {
@@ -122,6 +132,7 @@ impl Pipeline {
         let mut steps = Vec::new();
         let mut shape = None;
         for (index, definition) in self.pipeline.iter().enumerate() {
+            context.load_tools(step::verb_of(definition).unwrap_or_default()).await.map_err(refused(index))?;
             let mut step = Step::read(context, definition).map_err(refused(index))?;
             shape = Some(check::step(context, &mut step, shape.as_ref()).map_err(refused(index))?);
             steps.push(step);
@@ -156,26 +167,31 @@ impl Pipeline {
 impl PipelineOutput {
     async fn run_step(&mut self, call: &Call, step: &Step) -> Result<(), Failure> {
         let input = self.result.take();
-        let list = self.list.take();
+        let list = std::mem::take(&mut self.list);
         self.result = match step {
             Step::Call(invocation) => {
                 let arguments = invocation.arguments.clone().into_iter().chain(invocation.bind(&input)?).collect();
                 let mut result = Value::Object(call.steps.step(invocation.name(), arguments).await?);
                 self.calls += 1;
                 self.truncated |= is_partial(&result);
-                self.list = invocation.entry.list;
+                self.list = match invocation.entry.list {
+                    Some(name) => ListField::Named(name),
+                    None if invocation.is_tool() => ListField::Unknown,
+                    None => ListField::None,
+                };
                 if invocation.is_get_result() { result["value"].take() } else { result }
             }
             Step::Filter(filter) => {
                 let arguments = json!({ "field": filter.field });
                 let filter = filter.clone();
                 self.transform(call, "filter", arguments, move |_| async move {
-                    filter.apply(items(input, list)).await.map(Value::from)
+                    filter.apply(items(input, list, Some(&filter.field))).await.map(Value::from)
                 })
                 .await?
             }
             Step::ForEach { invocation, parallel } => {
-                self.for_each(call, invocation, *parallel, items(input, list)).await?
+                self.for_each(call, invocation, *parallel, items(input, list, invocation.bindings.values().next()))
+                    .await?
             }
             Step::Jq(filter) => {
                 let arguments = json!({ "filter": filter });
@@ -231,7 +247,7 @@ impl PipelineOutput {
         };
         let items: Vec<_> = items.into_iter().map(bind).collect();
         self.calls += items.iter().flatten().count();
-        let fan_out = FanOut { verb: invocation.name(), fixed: invocation.arguments.clone(), items, parallel };
+        let fan_out = FanOut { verb: invocation.name().into(), fixed: invocation.arguments.clone(), items, parallel };
         let FanOutResults { results, failed } = fan_out.run(call).await?;
         self.failed += failed;
         self.truncated |= results.iter().any(is_partial);
@@ -244,8 +260,14 @@ fn is_partial(result: &Value) -> bool {
 }
 
 /// Returns the items of a step's output. A value that is not a list counts as a list of one, because a single jq output
-/// is not wrapped in an array.
-fn items(mut input: Value, list: Option<&str>) -> Vec<Value> {
+/// is not wrapped in an array. `wanted` is a field that the next step reads of each item.
+fn items(mut input: Value, list: ListField, wanted: Option<&String>) -> Vec<Value> {
+    let list = match (list, input.as_object()) {
+        (ListField::Named(name), _) => Some(name.to_owned()),
+        (ListField::Unknown, Some(fields)) if fields.is_empty() => return Vec::new(),
+        (ListField::Unknown, Some(fields)) => list_field(fields, wanted.map(String::as_str)).map(Into::into),
+        _ => None,
+    };
     match list.and_then(|list| input.get_mut(list)).map(Value::take).unwrap_or(input) {
         Value::Array(items) => items,
         one => vec![one],

@@ -1,8 +1,10 @@
 //! Parses a pipeline's steps from the JSON that the model wrote.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use agsh_api::verb_spec::Object;
+use agsh_policy::split_tool_verb;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -22,7 +24,7 @@ pub(crate) enum Step {
 }
 
 pub(crate) struct Invocation {
-    pub entry: &'static Entry,
+    pub entry: Arc<Entry>,
     pub arguments: Object,
     /// Maps each bound argument to the input field that supplies its value.
     pub bindings: BTreeMap<String, String>,
@@ -61,15 +63,25 @@ struct JqArgs {
     jq: String,
 }
 
+fn subtool(step: &Value) -> &Value {
+    step.get("subtool").unwrap_or(&step["args"]["subtool"])
+}
+
+/// Returns the verb that a step names, before the step is parsed.
+pub(crate) fn verb_of(step: &Value) -> Option<&str> {
+    if step["tool"] == "for_each" { subtool(step) } else { &step["tool"] }.as_str()
+}
+
 /// Returns a step's name for messages and the log. It contains only known names, never text from the model.
 pub(crate) fn label(context: &Context, step: &Value) -> String {
-    let verb =
-        |name: &Value| name.as_str().and_then(|name| context.find_verb(name)).map_or("?", |entry| &entry.spec.name);
+    let verb = |name: &Value| {
+        name.as_str().and_then(|name| context.find_verb(name)).map_or("?".into(), |entry| entry.spec.name.clone())
+    };
     match step["tool"].as_str() {
-        Some("for_each") => format!("for_each {}", verb(step.get("subtool").unwrap_or(&step["args"]["subtool"]))),
+        Some("for_each") => format!("for_each {}", verb(subtool(step))),
         Some(tool @ ("filter" | "jq")) => tool.into(),
         None if step.is_string() || step.get("jq").is_some() => "jq".into(),
-        _ => verb(&step["tool"]).into(),
+        _ => verb(&step["tool"]),
     }
 }
 
@@ -112,6 +124,9 @@ impl Step {
                     return Err(Failure::Error(format!("`parallel` must be from 1 to {MAX_PARALLEL}")));
                 }
                 let mut invocation = Invocation::new(context, &subtool, args, bind)?;
+                if invocation.bindings.is_empty() && invocation.is_tool() {
+                    return Err(Failure::Error("`bind` must say which argument each item gives".into()));
+                }
                 if invocation.bindings.is_empty() {
                     invocation.bindings.insert(invocation.entry.item.into(), invocation.entry.item.into());
                 }
@@ -146,8 +161,13 @@ impl Invocation {
         Ok(Self { entry, arguments, bindings })
     }
 
-    pub(crate) fn name(&self) -> &'static str {
+    pub(crate) fn name(&self) -> &str {
         &self.entry.spec.name
+    }
+
+    /// Whether the verb is a server's tool, whose result has no known type.
+    pub(crate) fn is_tool(&self) -> bool {
+        split_tool_verb(self.name()).is_some()
     }
 
     /// Returns whether this step is `get_result`, whose output in a pipeline is the fetched value itself.

@@ -17,7 +17,7 @@ const HANDLE_BYTES: usize = 64;
 /// if it has a list or was truncated, and hints.
 pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimit) -> Object {
     let Answer { fields, list, mut hints, .. } = answer;
-    let list = list.filter(|list| fields.get(*list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
+    let list = list.filter(|list| fields.get(list).and_then(Value::as_array).is_some_and(|items| !items.is_empty()));
     hints.retain(|hint| is_held(context, hint));
     let hints = &hints[..cut::count_fitting(hints.iter(), limit.bytes() / 4)];
     let whole = Value::Object(fields);
@@ -36,7 +36,7 @@ pub fn enrich(context: &Context, call_id: u64, answer: Answer, limit: ResultLimi
     if !cuts.is_empty() {
         shown.insert("cut".into(), json!(cuts));
     }
-    if let Some(main_field) = list.map(Into::into).or_else(|| Some(cuts.first()?.field.clone())) {
+    if let Some(main_field) = list.or_else(|| Some(cuts.first()?.field.clone())) {
         shown.insert("handle".into(), handle.clone().into());
         context.results.insert(CachedResult { handle, bytes: memory_size(&whole), whole, main_field });
     }

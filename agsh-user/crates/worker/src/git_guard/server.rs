@@ -3,8 +3,7 @@
 use std::os::fd::{AsFd as _, OwnedFd};
 use std::sync::Arc;
 
-use agsh_ipc::rules::Rules;
-use agsh_sandbox::{CHECKOUT_FD, Covered};
+use agsh_sandbox::{CHECKOUT_FD, WorkerHandles};
 use agsh_sys::command;
 use agsh_sys::notify::{Answer, Listener};
 use nix::errno::Errno;
@@ -13,12 +12,14 @@ use crate::commands::{Announcer, Commands};
 use crate::git_guard::checker::GitWriteChecker;
 use crate::git_guard::request::Request;
 use crate::git_guard::view::RunView;
+use crate::programs::{ExecWatcher, Programs};
 
 /// Answers the system calls that the seccomp filter stops. It must run on the worker's main thread.
 pub(crate) struct NotifyServer {
     listener: Arc<Listener>,
-    announcer: Announcer,
-    checker: GitWriteChecker,
+    execs: ExecWatcher,
+    /// `None` if the listener is only for programs.
+    checker: Option<GitWriteChecker>,
     /// Occupies [`CHECKOUT_FD`]. If one of this thread's files got that number, the filter would stop the `close`, and
     /// the thread would wait for itself.
     _reserved: Option<OwnedFd>,
@@ -29,16 +30,20 @@ impl NotifyServer {
     pub(crate) fn new(
         listener: Listener,
         commands: Arc<Commands>,
-        rules: Arc<Rules>,
-        unmounted_root: Option<OwnedFd>,
-        covered: Vec<Covered>,
+        programs: Arc<Programs>,
+        handles: &mut WorkerHandles,
     ) -> Self {
+        let view = RunView::new(Arc::clone(&handles.rules), handles.unmounted_root.take());
         let reserved = command::duplicate_from(std::io::stdin().as_fd(), CHECKOUT_FD).ok();
         let listener = Arc::new(listener);
         Self {
-            announcer: Announcer::start(commands, Arc::clone(&listener)),
+            execs: ExecWatcher {
+                programs,
+                announcer: Announcer::start(commands, Arc::clone(&listener)).into(),
+                listener: Arc::clone(&listener),
+            },
             listener,
-            checker: GitWriteChecker::new(RunView::new(rules, unmounted_root), covered),
+            checker: handles.vets_git.then(|| GitWriteChecker::new(view, std::mem::take(&mut handles.covered))),
             _reserved: reserved,
         }
     }
@@ -47,9 +52,10 @@ impl NotifyServer {
     pub(crate) fn serve(mut self) {
         loop {
             match self.listener.receive() {
-                Ok(call) if call.number == libc::SYS_execve => self.announcer.on_execve(call),
+                Ok(call) if [libc::SYS_execve, libc::SYS_execveat].contains(&call.number) => self.execs.on_exec(call),
                 Ok(call) => {
-                    let answer = Request::of(&call).and_then(|request| self.checker.handle(call.thread, request));
+                    let answer =
+                        self.checker.as_mut().and_then(|checker| checker.handle(call.thread, Request::of(&call)?));
                     self.listener.answer(&call, answer.unwrap_or(Answer::Continue));
                 }
                 Err(Errno::ENOENT | Errno::EINTR) => {}

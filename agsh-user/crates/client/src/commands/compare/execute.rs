@@ -12,8 +12,7 @@ use agsh_compare::{ID_FIELDS, RunHistory, canonical};
 use agsh_credentials::REDACTED;
 use agsh_ipc::run::{RunId, Tier};
 use agsh_launch::{PolicyFlags, RunFlags, Work, start_run};
-use agsh_mcp::Client;
-use agsh_mcp::{Bridge, Verbs as _};
+use agsh_mcp::{Bridge, Client, Verbs as _};
 use agsh_policy::{Recording, SealedManifest};
 use anyhow::{Context as _, anyhow, bail, ensure};
 use serde_json::{Map, Value};
@@ -44,6 +43,7 @@ pub(crate) async fn run(
         bail!("cannot do the run again: {gap}");
     }
     ensure!(!history.started.engine, "cannot do an engine's run again; name its parent");
+    ensure!(history.started.server.is_empty(), "cannot do a server's run again; name its parent");
     ensure!(
         past_manifest.is_none()
             || canonical::parse(&history.started.manifest, None)?.canonical() == history.started.manifest,

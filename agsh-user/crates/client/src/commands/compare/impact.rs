@@ -7,7 +7,8 @@ use agsh_api::proto::audit_client::AuditClient;
 use agsh_api::proto::event::Kind;
 use agsh_base::home::Home;
 use agsh_compare::impact::{Impact, Report, RuleImpact};
-use agsh_policy::{Host, Source};
+use agsh_host::Host;
+use agsh_policy::Source;
 use nix::unistd::User;
 
 use crate::commands::compare::past_run::read_history_with;

@@ -3,11 +3,13 @@
 //! Patterns share their prefixes in a trie. The node at the end of a pattern has a mark, which is a bit that identifies
 //! a [`Clause`]. All patterns with the same clause share one mark, so a state need not record which rule matched.
 
+use agsh_common::rights::Rights;
+use agsh_patterns::glob::{Class, Token, is_continuation};
+use agsh_patterns::pattern::{Part, Pattern};
+
 use crate::compile::automaton::fast_map::FastMap;
 use crate::error::Error;
 use crate::model::effect::{DEVICES, Effect, Reach, protects_ancestors};
-use crate::model::glob::{Class, Token, is_continuation};
-use crate::model::pattern::{Part, Pattern};
 use crate::model::rules::List;
 use crate::model::sealed::SealedManifest;
 
@@ -122,6 +124,35 @@ pub(crate) struct Nfa {
 impl Nfa {
     /// Builds the automaton for the rules of `sealed`, and for those of a `ceiling` to compare them with.
     pub(crate) fn new(sealed: &SealedManifest, ceiling: &[List]) -> Result<Self, Error> {
+        let mut nfa = Self::for_mounts_of(sealed)?;
+        for pattern in sealed.unguarded() {
+            nfa.add(pattern, UNGUARDED, true, 0)?;
+        }
+        for list in sealed.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
+            let effects = [Effect::of(list.kind), Effect::for_ancestor_of(list.kind)];
+            nfa.add_list(list, effects, |pattern| Reach::of(pattern, list, &sealed.private))?;
+        }
+        for list in ceiling {
+            let effect = Effect { allowed_by_ceiling: Effect::of(list.kind).granted, ..Effect::default() };
+            nfa.add_list(list, [effect, Effect::default()], |_| Reach::Both)?;
+        }
+        Ok(nfa.finish())
+    }
+
+    /// Builds an automaton that grants a path exactly the rights that `lists` grant or take. It is as small as the
+    /// lists, and its rights add up over a file's mounts as denies must.
+    pub(crate) fn of_concerned_rights(sealed: &SealedManifest, lists: &[List]) -> Result<Self, Error> {
+        let mut nfa = Self::for_mounts_of(sealed)?;
+        for list in lists {
+            let Effect { granted, denied, .. } = Effect::of(list.kind);
+            let effects = [granted | denied, Rights::WRITE].map(|granted| Effect { granted, ..Effect::default() });
+            nfa.add_list(list, effects, |pattern| Reach::of(pattern, list, &[]))?;
+        }
+        Ok(nfa.finish())
+    }
+
+    /// Returns an automaton without rules, which knows the run's private directories.
+    fn for_mounts_of(sealed: &SealedManifest) -> Result<Self, Error> {
         let mut nfa = Self {
             nodes: vec![Node::default(), Node::default()],
             clauses: vec![Clause::plain(); 3],
@@ -136,22 +167,22 @@ impl Nfa {
         for path in DEVICES {
             nfa.add(&Pattern::literal(path.as_ref()), IN_PRIVATE, true, 0)?;
         }
-        for pattern in sealed.unguarded() {
-            nfa.add(pattern, UNGUARDED, true, 0)?;
-        }
-        for list in sealed.lists.iter().filter(|list| list.kind.grants() || list.kind.restricts()) {
-            nfa.add_list(list, Effect::of(list.kind), |pattern| Reach::of(pattern, list, &sealed.private))?;
-        }
-        for list in ceiling {
-            let effect = Effect { allowed_by_ceiling: Effect::of(list.kind).granted, ..Effect::default() };
-            nfa.add_list(list, effect, |_| Reach::Both)?;
-        }
-        nfa.merge_suffixes();
-        nfa.compute_reachable_marks();
         Ok(nfa)
     }
 
-    fn add_list(&mut self, list: &List, effect: Effect, reach: impl Fn(&Pattern) -> Reach) -> Result<(), Error> {
+    fn finish(mut self) -> Self {
+        self.merge_suffixes();
+        self.compute_reachable_marks();
+        self
+    }
+
+    /// The second of the effects is that on the ancestors of a protected path.
+    fn add_list(
+        &mut self,
+        list: &List,
+        [effect, on_ancestors]: [Effect; 2],
+        reach: impl Fn(&Pattern) -> Reach,
+    ) -> Result<(), Error> {
         let carved = if list.carved().next().is_some() { self.new_mark(Clause::plain())? } else { 0 };
         for pattern in list.carved() {
             self.add(pattern, carved, true, 0)?;
@@ -161,7 +192,7 @@ impl Nfa {
             let above = if list.is_carved_only_from_above() { carved } else { 0 };
             let clause = Clause { effect, unless, above, reach: reach(pattern) };
             let mark = self.mark(clause)?;
-            let guard = Clause { effect: Effect::for_ancestor_of(list.kind), ..clause };
+            let guard = Clause { effect: on_ancestors, ..clause };
             let ancestor_mark = if protects_ancestors(list.kind) { self.mark(guard)? } else { 0 };
             self.add(pattern, mark, !list.kind.is_exact(), ancestor_mark)?;
         }

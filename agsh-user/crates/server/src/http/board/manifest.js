@@ -24,6 +24,13 @@ function entries(lists) {
   return lists.map(({ list, rules, except }) => [list, [...rules, ...except.map((rule) => `!${rule}`)]]);
 }
 
+/** @param {Table} table @returns {Entry[]} */
+function keys(table) {
+  /** @param {unknown} value */
+  const show = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return Object.entries(table).map(([key, value]) => [key, [value].flat().map(show)]);
+}
+
 /** @param {string} heading @param {Entry[]} all @param {boolean} open */
 function section(heading, all, open = true) {
   const rows = all.filter(([, values]) => values.length);
@@ -39,6 +46,7 @@ function section(heading, all, open = true) {
 /** @param {RunDetails} details */
 export function showManifest({ run, manifest, not_enforced }) {
   const { rules, http = [], verbs, limits, env, messages, model = [], engine } = manifest;
+  const { programs = [], after = [], servers = {} } = manifest;
   /** @param {RuleList} rules */
   const isOwn = ({ floor, list }) => !floor && !list.startsWith("quiet.");
   const own = rules.filter(isOwn);
@@ -63,6 +71,15 @@ export function showManifest({ run, manifest, not_enforced }) {
       ...entries((engine?.rules ?? []).filter((list) => isOwn(list) && !restricts(list))),
       ["net.http", engine?.http ?? []],
     ]),
+    ...Object.entries(servers).map(([name, { sandbox, ...table }]) =>
+      section(`Server ${name}`, [
+        ...keys(table),
+        ...entries((sandbox?.rules ?? []).filter((list) => isOwn(list) && !restricts(list))),
+        ["net.http", sandbox?.http ?? []],
+      ]),
+    ),
+    ...programs.map((table, index) => section(`Rule ${index + 1} for programs`, keys(table))),
+    ...after.map((table, index) => section(`Switch ${index + 1}`, keys(table))),
     section("Limits", bounds),
     section("Environment", [
       ["env.pass", env.pass],

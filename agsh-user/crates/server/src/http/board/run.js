@@ -55,8 +55,7 @@ function showHead({ run, manifest }, me) {
   fill(
     area("run-facts"),
     fact("run", el("code", "", run.run_id)),
-    run.parent_run_id &&
-      fact(run.engine ? "engine of" : "child of", runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
+    run.parent_run_id && fact(relation(run), runLink(run.parent_run_id, "", el("code", "", run.parent_run_id))),
     fact("as", holder(run)),
     fact("in", el("code", "", run.workspace)),
     run.enforcement === OBSERVING
@@ -101,3 +100,9 @@ onPress(part("kill", HTMLButtonElement), async () => {
   const runId = shown?.run.run_id;
   if (runId && (await confirmKill("Kill this run?", [runId]))) await post(`runs/${runId}/kill`);
 });
+
+/** @param {Run} run */
+function relation({ engine, server }) {
+  if (server) return `server ${server} of`;
+  return engine ? "engine of" : "child of";
+}

@@ -64,7 +64,7 @@ function look({ event, end }) {
     const note = [event.process?.name, event.call_id ? `call ${event.call_id}` : ""].filter(Boolean).join(" · ");
     return { group: "detail", tone: "good", badge: `allowed ${event.operation}`, text: target, note };
   }
-  const tone = /limit|lost|killed|paused|refused|tightened|request_changed/.test(kind) ? "warn" : "";
+  const tone = /limit|lost|killed|paused|refused|tightened|thrown|(request|server)_changed/.test(kind) ? "warn" : "";
   return { group: "other", tone, badge: kind.replaceAll("_", " "), text: summary };
 }
 

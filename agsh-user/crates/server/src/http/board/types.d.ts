@@ -16,6 +16,7 @@ interface Run {
   user: string;
   identity: string;
   engine: boolean;
+  server: string;
   command: string[];
   workspace: string;
   enforcement: string;
@@ -34,6 +35,9 @@ interface RuleList {
   except: string[];
 }
 
+/** A table with the keys that a manifest has for it. */
+type Table = Record<string, unknown>;
+
 interface Manifest {
   rules: RuleList[];
   http?: string[];
@@ -42,6 +46,9 @@ interface Manifest {
   env: { pass: string[]; set: Record<string, string> };
   model?: string[];
   engine?: Manifest;
+  programs?: Table[];
+  after?: Table[];
+  servers?: Record<string, Table & { sandbox?: Manifest }>;
   messages?: { send: string[]; receive: string[] };
 }
 
