@@ -1,19 +1,15 @@
 //! Reads the whole command and environment of a stopped `execve`, and takes variables out of it.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSlice;
 use std::os::unix::ffi::{OsStrExt as _, OsStringExt as _};
 use std::path::PathBuf;
 
 use agsh_sys::notify::Call;
-use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
+use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 
-const PAGE_BYTES: u64 = 4096;
-const POINTER_BYTES: u64 = 8;
-/// The kernel starts no program with more than this in its arguments and variables.
-const MAX_BYTES: usize = 6 << 20;
+use crate::remote_memory::Memory;
 
 pub(super) struct Exec {
     pub program: Vec<u8>,
@@ -25,77 +21,11 @@ pub(super) struct Exec {
     pointers: Vec<u64>,
 }
 
-/// Reads a page at a time, since the strings of one list mostly lie together.
-struct Memory {
-    thread: Pid,
-    pages: BTreeMap<u64, Vec<u8>>,
-    bytes_left: usize,
-}
-
-impl Memory {
-    /// Returns the bytes from `address` to the end of its page.
-    fn rest_of_page(&mut self, address: u64) -> Option<&[u8]> {
-        let start = address - address % PAGE_BYTES;
-        if !self.pages.contains_key(&start) {
-            // Strings that lie far apart take a page each.
-            if self.pages.len() as u64 * PAGE_BYTES > MAX_BYTES as u64 {
-                self.pages.clear();
-            }
-            let mut page = vec![0; usize::try_from(PAGE_BYTES).ok()?];
-            let remote = RemoteIoVec { base: start.try_into().ok()?, len: page.len() };
-            process_vm_readv(self.thread, &mut [IoSliceMut::new(&mut page)], &[remote]).ok()?;
-            self.pages.insert(start, page);
-        }
-        self.pages.get(&start)?.get((address - start).try_into().ok()?..)
-    }
-
-    /// Reads bytes until `end`, which is given each piece with the length so far, says where they end in it.
-    fn read(&mut self, address: u64, end: impl Fn(&[u8], usize) -> Option<usize>) -> Option<Vec<u8>> {
-        let mut bytes = Vec::new();
-        loop {
-            let piece = self.rest_of_page(address.checked_add(bytes.len() as u64)?)?;
-            let len = end(piece, bytes.len());
-            let piece = &piece[..len.unwrap_or(piece.len())];
-            let taken = piece.len();
-            bytes.extend_from_slice(piece);
-            self.bytes_left = self.bytes_left.checked_sub(taken)?;
-            if len.is_some() {
-                return Some(bytes);
-            }
-        }
-    }
-
-    fn string(&mut self, address: u64) -> Option<Vec<u8>> {
-        self.read(address, |piece, _| memchr::memchr(0, piece))
-    }
-
-    fn pointers(&mut self, list: u64) -> Option<Vec<u64>> {
-        let mut pointers = Vec::new();
-        // Linux takes a null list for an empty one.
-        if list == 0 {
-            return Some(pointers);
-        }
-        loop {
-            let address = list.checked_add(POINTER_BYTES * pointers.len() as u64)?;
-            let word =
-                self.read(address, |piece, len| Some(size_of::<u64>() - len).filter(|&left| left <= piece.len()));
-            match u64::from_ne_bytes(word?.try_into().ok()?) {
-                0 => return Some(pointers),
-                pointer => pointers.push(pointer),
-            }
-        }
-    }
-
-    fn strings(&mut self, pointers: &[u64]) -> Option<Vec<Vec<u8>>> {
-        pointers.iter().map(|&pointer| self.string(pointer)).collect()
-    }
-}
-
 impl Exec {
     /// Returns `None` if any part cannot be read.
     pub(super) fn read(call: &Call) -> Option<Self> {
         let first = usize::from(call.number == libc::SYS_execveat);
-        let mut memory = Memory { thread: call.thread, pages: BTreeMap::new(), bytes_left: MAX_BYTES };
+        let mut memory = Memory::of(call.thread);
         let list = call.arguments[first + 2];
         let words = memory.pointers(call.arguments[first + 1])?;
         let pointers = memory.pointers(list)?;

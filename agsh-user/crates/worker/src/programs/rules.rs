@@ -55,24 +55,27 @@ impl Programs {
         !self.rules.programs.is_empty() || self.gate.has_tickets()
     }
 
-    /// Whether the command is held back, or would use up an approval.
-    pub(super) fn needs_approval(&self, command: &Invocation<'_>) -> bool {
-        self.gate.has_ticket_for(&gate::words(command.program, command.argv))
-            || ProgramRule::rule_on(&self.rules.programs, command).gate.is_some()
+    pub(super) fn rule_on(&self, command: &Invocation<'_>) -> Ruling {
+        ProgramRule::rule_on(&self.rules.programs, command)
     }
 
-    /// Returns the ruling on a command, with its serial number if it may start at once, and otherwise how to hold it.
-    /// `process` is `None` if the worker starts it.
-    pub(super) fn decide(&self, command: &Invocation<'_>, process: Option<Pid>) -> (Ruling, Result<u32, Held>) {
-        let ruling = ProgramRule::rule_on(&self.rules.programs, command);
+    /// Whether the command is held back, or would use up an approval.
+    pub(super) fn needs_approval(&self, command: &Invocation<'_>, ruling: Ruling) -> bool {
+        ruling.gate.is_some()
+            || (self.gate.has_tickets() && self.gate.has_ticket_for(&gate::words(command.program, command.argv)))
+    }
+
+    /// Returns the command's serial number if it may start at once, and otherwise how to hold it. `process` is `None` if
+    /// the worker starts it.
+    pub(super) fn decide(&self, command: &Invocation<'_>, ruling: Ruling, process: Option<Pid>) -> Result<u32, Held> {
         if ruling.gate.is_none() && !self.gate.has_tickets() {
-            return (ruling, Ok(0));
+            return Ok(0);
         }
         let argv = gate::words(command.program, command.argv);
         let is_refused = matches!(ruling.gate, Some((policy::Gate::Refuse, _)));
         let serial = process.and_then(|process| self.marks_of(process)).map_or(0, Marks::serial);
         let ticket = if is_refused { None } else { self.gate.take_ticket(&argv, process, serial) };
-        let decision = match (ticket, ruling.gate) {
+        match (ticket, ruling.gate) {
             (None, Some((_, rule))) => Err(Held {
                 argv,
                 rule,
@@ -81,8 +84,7 @@ impl Programs {
                 is_by_worker: process.is_none(),
             }),
             _ => Ok(ticket.unwrap_or(0)),
-        };
-        (ruling, decision)
+        }
     }
 
     /// Decides on a command that the worker is about to start, and waits for a person if need be, for as long as
@@ -93,8 +95,8 @@ impl Programs {
         is_wanted: &dyn Fn() -> bool,
     ) -> Result<Admission<'_>, String> {
         let tag = getrandom::u64().map_err(|error| error.to_string())?;
-        let (ruling, decision) = self.decide(command, None);
-        let serial = decision.or_else(|held| {
+        let ruling = self.rule_on(command);
+        let serial = self.decide(command, ruling, None).or_else(|held| {
             let rule = self.rules.programs.get(held.rule).map(ProgramRule::cite).unwrap_or_default();
             self.gate.hold(held, is_wanted).ok_or(rule)
         })?;

@@ -33,10 +33,11 @@ impl ExecWatcher {
         };
         let command =
             Invocation { program: &exec.program, argv: &exec.argv, variables: &exec.variables, cwd: &|| exec.cwd() };
-        if programs.needs_approval(&command) && exec.is_missing() {
+        let ruling = programs.rule_on(&command);
+        if programs.needs_approval(&command, ruling) && exec.is_missing() {
             return self.listener.answer(&call, Answer::Return(Err(Errno::ENOENT)));
         }
-        let (ruling, decision) = programs.decide(&command, Some(call.thread));
+        let decision = programs.decide(&command, ruling, Some(call.thread));
         if ruling.drops_secrets && !exec.remove_variables(Programs::is_secret) {
             programs.gate.note_use(decision.unwrap_or(0), None);
             return self.finish(call, None);
