@@ -180,9 +180,9 @@ impl Kernel {
     pub fn remove(&self, cgroup: &Cgroup) -> Result<()> {
         // A socket outlives its process, and goes on trying to send what a switch has held back. Without the table, the
         // hooks would let that pass.
-        if lock(&self.switches).is_any_thrown(cgroup.id).is_some() {
+        if lock(&self.switches).has_any(cgroup.id) {
             cgroup.kill()?;
-            if lock(&self.switches).is_any_thrown(cgroup.id) == Some(true) {
+            if lock(&self.switches).is_any_thrown(cgroup.id) {
                 agsh_sys::bpf::drop_all_packets(cgroup.directory()?.as_fd())
                     .context("cannot cut off the run's sockets")?;
             }

@@ -2,7 +2,7 @@
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_common::layers::{MAX_SWITCHES, SwitchIds, SwitchState, switch_id};
-use aya::maps::{HashMap, Map, MapData};
+use aya::maps::{HashMap, Map, MapData, MapError};
 use zerocopy::{FromZeros as _, transmute};
 
 pub struct Switches {
@@ -31,18 +31,21 @@ impl Switches {
 
     /// Returns the state of a switch, if it is the run's own and not an ancestor's.
     pub fn own(&self, cgroup_id: u64, index: usize) -> Option<SwitchState> {
-        self.states.get(&switch_id(cgroup_id, index), 0).ok().map(|bytes| transmute!(bytes))
+        self.state(switch_id(cgroup_id, index)).ok()
     }
 
-    /// Returns `None` if the run has no switches.
-    pub(crate) fn is_any_thrown(&self, cgroup_id: u64) -> Option<bool> {
-        let is_thrown = |id: &u64| {
-            self.states.get(id, 0).ok().is_none_or(|bytes| {
-                let state: SwitchState = transmute!(bytes);
-                state.is_thrown != 0
-            })
-        };
-        Some(self.ids.get(&cgroup_id, 0).ok()?.iter().filter(|&&id| id != 0).any(is_thrown))
+    fn state(&self, id: u64) -> Result<SwitchState, MapError> {
+        self.states.get(&id, 0).map(|bytes| transmute!(bytes))
+    }
+
+    pub(crate) fn has_any(&self, cgroup_id: u64) -> bool {
+        self.ids.get(&cgroup_id, 0).is_ok()
+    }
+
+    /// As in the hooks, a switch whose state is missing counts as thrown.
+    pub(crate) fn is_any_thrown(&self, cgroup_id: u64) -> bool {
+        let ids = self.ids.get(&cgroup_id, 0).unwrap_or_default();
+        ids.into_iter().filter(|&id| id != 0).any(|id| !self.state(id).is_ok_and(|state| state.is_thrown == 0))
     }
 
     /// Throws one of a run's switches, for a cause that the kernel has not seen.
@@ -50,7 +53,7 @@ impl Switches {
         const FAILURE: &str = "cannot throw the run's switch";
         let ids = self.ids.get(&cgroup_id, 0).context(FAILURE)?;
         let id = *ids.get(index).ok_or_else(|| Error::new(FAILURE))?;
-        let state: SwitchState = transmute!(self.states.get(&id, 0).context(FAILURE)?);
+        let state = self.state(id).context(FAILURE)?;
         if state.is_thrown != 0 {
             return Ok(());
         }

@@ -145,9 +145,13 @@ pub(crate) fn fit(child: &mut SealedManifest, parent: &SealedManifest) -> Result
 
 /// Refuses a server that loads code which the run can change, if the run would gain a right that way.
 pub(crate) fn check_code(sealed: &SealedManifest) -> Result<(), Error> {
+    if sealed.server_rights.is_empty() {
+        return Ok(());
+    }
+    let run = Evaluator::in_force(sealed.clone())?;
     for (name, server) in &sealed.servers {
         let Some(mut rights) = sealed.for_server(name) else { continue };
-        let (run, own) = (Evaluator::in_force(sealed.clone())?, Evaluator::in_force(rights.clone())?);
+        let own = Evaluator::in_force(rights.clone())?;
         // A script loads what lies beside it. The broker keeps Python from doing that in the workspace.
         let scripts =
             code_in(server.command(), &sealed.workspace).filter(|path| path.extension().is_some_and(|it| it != "py"));
@@ -173,8 +177,8 @@ pub(crate) fn check_code(sealed: &SealedManifest) -> Result<(), Error> {
             rights.env_pass.iter().find(|name| is_credential_name(name) && !sealed.env_pass.contains(name)).cloned()
         }) {
             return Err(Error::Invalid(text::printable(&format!(
-                "{}: the run can change the code of the server {name} in {}, and would so get {gain}; install the server outside the \
- workspace, or put it in a directory that is in fs.deny_write",
+                "{}: the run can change the code of the server {name} in {}, and would so get {gain}; install the \
+                 server outside the workspace, or put it in a directory that is in fs.deny_write",
                 server.origin,
                 text::from_os(path)
             ))));

@@ -139,8 +139,8 @@ fn answer(args: &Args, mut sealed: SealedManifest, tier: Tier) -> anyhow::Result
     let programs = if tier == Tier::Bpf { layers(args, sealed) } else { 0 };
     let evaluator =
         if (programs, active) == (0, 0) { whole.clone() } else { query::narrowed(&whole, programs, active)? };
-    let (mut decision, access) = evaluate(args, &evaluator, sealed)?;
     let access_query = access_query(args, sealed)?;
+    let (mut decision, access) = evaluate(args, &access_query, &evaluator, sealed)?;
     if decision.allowed && args.operation == Operation::Exec {
         let program = text::from_os(&args.target);
         let words = [program.clone()].into_iter().chain(args.arguments.clone()).collect();
@@ -200,13 +200,18 @@ fn access_query(args: &Args, sealed: &SealedManifest) -> anyhow::Result<AccessQu
 
 /// Evaluates the operation. Also returns the access that a program would request from the kernel, or `None` if the
 /// operation goes through the broker.
-fn evaluate(args: &Args, evaluator: &Evaluator, sealed: &SealedManifest) -> anyhow::Result<(Decision, Option<Access>)> {
+fn evaluate(
+    args: &Args,
+    access_query: &AccessQuery,
+    evaluator: &Evaluator,
+    sealed: &SealedManifest,
+) -> anyhow::Result<(Decision, Option<Access>)> {
     let mounts = own_mounts()?;
     let table = compile::compile(sealed, &mounts)?;
     match (args.operation, args.target.as_bytes()) {
         (Operation::Connect | Operation::Listen | Operation::Http | Operation::Call, target) => {
             let target = text::from_bytes(target);
-            let decision = query::decide(evaluator, &access_query(args, sealed)?, sealed)
+            let decision = query::decide(evaluator, access_query, sealed)
                 .map_err(|problem| anyhow!(text::printable(&format!("cannot use `{target}`: {problem}"))))?;
             if matches!(args.operation, Operation::Http | Operation::Call) {
                 return Ok((decision, None));
