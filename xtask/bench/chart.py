@@ -39,7 +39,7 @@ def draw(figures: list[Figure]) -> str:
         parts.append(f'<line class="{kind}" x1="{x}" x2="{x}" y1="{TOP - 8}" y2="{height - 6}"/>')
         parts.append(f'<text x="{x}" y="18" text-anchor="middle">{name}</text>')
     for row, figure in enumerate(figures):
-        y, share = TOP + ROW * row, figure.ratio / figure.bound
+        y, share = TOP + ROW * row, figure.ratio / (figure.bound or 1)
         end, kind = position(share), "met" if share <= 1 else "missed"
         parts.append(
             f'<text x="{LABELS - 8}" y="{y + 12}" text-anchor="end">{html.escape(figure.what.replace("`", ""))}</text>'
@@ -49,4 +49,4 @@ def draw(figures: list[Figure]) -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(draw([figure for name in sys.argv[2:] for figure in load(Path(name))]))
+    Path(sys.argv[1]).write_text(draw([figure for name in sys.argv[2:] for figure in load(Path(name)) if figure.bound]))

@@ -11,15 +11,20 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from effort import amount
+
 TOP = Path("/mnt/bench")
 USER = pwd.getpwnam("alice")
 WORKSPACE = "/work"
-PROGRAMS = ["bwrap", "cat", "git", "grep", "sh", "true"]
+# A tmpfs.
+MEMORY = "/memory"
+PROGRAMS = ["bwrap", "cat", "git", "grep", "mkdir", "mv", "rm", "sh", "tar", "true"]
 FILES = ["/etc/passwd", "/etc/group", "/etc/ld.so.cache", "/usr/bin/busybox"]
 # The disk is filled at once, so that it takes no more memory later.
 FORMAT = f"""
-modprobe brd rd_nr=1 rd_size=524288 && dd if=/dev/zero of=/dev/ram0 bs=1M count=512 oflag=direct status=none
+modprobe brd rd_nr=1 rd_size=786432 && dd if=/dev/zero of=/dev/ram0 bs=1M count={amount(768)} oflag=direct status=none
 mkfs.ext4 -q -b 4096 -E nodiscard,assume_storage_prezeroed=1 /dev/ram0 && mount --mkdir /dev/ram0 {TOP}
+mount --mkdir -t tmpfs memory {TOP}{MEMORY}
 """
 PIVOT = f"""
 cd {TOP} && mount -t proc proc proc && mount -t tmpfs -o mode=755 run run
@@ -57,23 +62,25 @@ class Root:
         self.holder = subprocess.Popen(["unshare", "--mount", "sh", "-ec", PIVOT], stdin=pipe, stdout=pipe)
         assert self.holder.stdout and self.holder.stdout.readline() == b"ready\n"
 
-    def command(self, *words: str, as_root: bool = False) -> list[str]:
-        """Starts `words` in the workspace."""
+    def command(self, *words: str, as_root: bool = False, directory: str = WORKSPACE) -> list[str]:
         user = [] if as_root else [f"--setuid={USER.pw_uid}", f"--setgid={USER.pw_gid}"]
-        enter = ["nsenter", f"--target={self.holder.pid}", "--mount", f"--wdns={WORKSPACE}", *user]
+        enter = ["nsenter", f"--target={self.holder.pid}", "--mount", f"--wdns={directory}", *user]
         return ["env", "-i", "PATH=/usr/bin", f"HOME={USER.pw_dir}", *enter, *words]
 
-    def output(self, *words: str) -> str:
-        return subprocess.check_output(self.command(*words), stdin=subprocess.DEVNULL, text=True)
+    def output(self, *words: str, directory: str = WORKSPACE) -> str:
+        return subprocess.check_output(self.command(*words, directory=directory), stdin=subprocess.DEVNULL, text=True)
 
-    def numbers(self, *words: str) -> list[int]:
-        return [int(line) for line in self.output(*words).split()]
+    def numbers(self, *words: str, directory: str = WORKSPACE) -> list[int]:
+        return [int(line) for line in self.output(*words, directory=directory).split()]
 
-    def write(self, files: dict[str, str]) -> None:
-        """Adds files to the workspace. Giving away the others again would make git read them all anew."""
+    def write(self, files: dict[str, str], directory: str = WORKSPACE) -> None:
         for name, text in files.items():
-            path = outside(WORKSPACE) / name
+            path = outside(directory) / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
-        subprocess.run(["chown", "-R", "--from=root", "alice:", outside(WORKSPACE)], check=True)
+        self.give_away(directory)
+
+    def give_away(self, directory: str) -> None:
+        """Gives the new files to the user. Changing the others again would make git read them all anew."""
+        subprocess.run(["chown", "-R", "--from=root", "alice:", outside(directory)], check=True)
         os.sync()

@@ -1,6 +1,7 @@
 """What the benchmarks find: each figure is one measurement over another of the same run."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,16 +15,20 @@ class Figure:
     theirs: float
     unit: str
     # The highest ratio that is good enough. Every figure is a cost, so less is better.
-    bound: float
+    bound: float | None
+    aim: float | None = None
 
     @property
     def ratio(self) -> float:
-        return self.ours / self.theirs
+        return self.ours / self.theirs if self.theirs else math.inf
 
     def row(self) -> str:
         ours, theirs = (f"{value:,.{0 if value >= 100 else 1}f} {self.unit}" for value in (self.ours, self.theirs))
-        verdict = "met" if self.ratio <= self.bound else "**missed**"
-        return f"| {self.what} | {ours} | {self.against}: {theirs} | {self.ratio:.3g} | {self.bound:g}, {verdict} |"
+        goals = [
+            "" if goal is None else f"{goal:g}, {'met' if self.ratio <= goal else missed}"
+            for goal, missed in [(self.bound, "**missed**"), (self.aim, "missed")]
+        ]
+        return f"| {self.what} | {ours} | {self.against}: {theirs} | {self.ratio:.3g} | {' | '.join(goals)} |"
 
 
 class Sheet:
@@ -32,7 +37,7 @@ class Sheet:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.figures = {figure.what: figure for figure in load(path)}
-        print("| Work | agsh | Against | Ratio | Bound |\n|---|---|---|---|---|", flush=True)
+        print("| Work | agsh | Against | Ratio | Bound | Aim |\n|---|---|---|---|---|---|", flush=True)
 
     def add(self, figure: Figure) -> None:
         print(figure.row(), flush=True)

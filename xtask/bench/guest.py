@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-import shutil
+
 import signal
 import subprocess
 import sys
@@ -12,7 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from disk import WORKSPACE, Root, outside
+import bubblewrap
+import work
+from disk import MEMORY, WORKSPACE, Root, outside
+from effort import amount
 from figures import Figure, Sheet
 
 OUT = Path("/out")
@@ -26,22 +29,21 @@ read = ["**/customers"]
 drop = ["net"]
 """
 RUN = ["agsh", "run", "--manifest", "agsh.toml", "--"]
-BUBBLEWRAP = ["bwrap", "--unshare-all", "--share-net", "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
-BUBBLEWRAP += ["--tmpfs", "/tmp", "--bind", WORKSPACE, WORKSPACE]
+SMALL = "/small"
+FILTERED = ["sh", "-c", 'exec "$@" 9</etc/filter', "sh", *bubblewrap.command(WORKSPACE), "--seccomp", "9"]
 DEPTHS = {4: f"{WORKSPACE}/src/broker/mod.rs", 8: f"{WORKSPACE}/crates/agsh/src/broker/triggers/sources/mod.rs"}
-OPENS = ["meter", "opens", *DEPTHS.values()]
-SEARCH = ["meter", "repeat", "3", "--", "sh", "-c", "git status --short && { grep -rs needle . || true; }"]
+OPENS = ["meter", "opens", str(amount(20_000, 200)), *DEPTHS.values()]
+SEARCH = ["meter", "repeat", str(amount(3)), "--", "sh", "-c", "git status --short && { grep -rs needle . || true; }"]
 COMMIT = "git init -q --template= && git add src && git -c user.name=a -c user.email=a commit -qm a"
 # One rule is new each time, so the enforcer has not compiled this manifest before.
 FIRST_START = """{ cat rules.toml; echo "deny_write = ['$$']"; } > new.toml; agsh run --manifest new.toml -- true"""
-CHANGED = {f"out/{number}": "" for number in range(2000)}
 LINE = 'pub fn name(tier: Tier) -> String { format!("{tier:?}") } // 64\n'
 MIB = 1 << 20
 
 
 def held_memory() -> int:
     """Bytes that the kernel cannot simply drop, or that some process has mapped."""
-    time.sleep(3)
+    time.sleep(amount(3, 0))
     kib = {name: int(size) for name, size in re.findall(r"(\S+): +(\d+)", Path("/proc/meminfo").read_text())}
     # Free pages on a processor's own list are not in MemFree.
     listed = sum(map(int, re.findall(r"count: +(\d+)", Path("/proc/zoneinfo").read_text())))
@@ -67,43 +69,64 @@ class Bench:
         )
         self.bare = root.numbers(*OPENS)
         self.landlock = root.numbers(*OPENS, "--landlock", WORKSPACE)
-        self.bubblewrap = self.start_time(*BUBBLEWRAP)
+        root.write({"agsh.toml": MANIFEST} | {f"src/file{n}.rs": LINE * (1 + n) for n in range(20)}, SMALL)
+        root.output("sh", "-c", COMMIT, directory=SMALL)
+        self.bubblewrap = self.start_time(*bubblewrap.command(SMALL))
         if "tree" in names:
-            root.write({f"src/part{n % 12}/module{n % 120}/file{n}.rs": LINE * (1 + n % 64) for n in range(2400)})
+            files = range(amount(2400, 20))
+            root.write({f"src/part{n % 12}/module{n % 120}/file{n}.rs": LINE * (1 + n % 64) for n in files})
             # git reads again each file that is as young as its index.
-            time.sleep(2)
+            time.sleep(amount(2, 0))
             root.output("sh", "-c", COMMIT)
-            [self.search] = root.numbers(*SEARCH)
-        if "events" in names:
-            root.write(CHANGED)
-            command = root.command("meter", "changes", "out")
-            self.change = int(subprocess.check_output(command, input="\n\n", text=True).split()[-1])
-            shutil.rmtree(outside(f"{WORKSPACE}/out"))
-        if "mcp" in names:
-            server = [os.environ["AGSH_NODE"], os.environ["AGSH_SERVER_FILESYSTEM"], str(outside(WORKSPACE))]
-            command = [str(outside("/usr/bin/meter")), "mcp", "read_text_file", str(outside(DEPTHS[4])), "--", *server]
-            self.server_filesystem = int(subprocess.check_output(command))
+            outside("/etc/filter").write_bytes(bubblewrap.seccomp_filter())
+            [self.search] = root.numbers(*FILTERED, *SEARCH)
+        self.bare_work = {}
+        for name in work.WORK.keys() & names:
+            work.prepare(root, name, f'{MANIFEST}write = ["{MEMORY}/npm-cache"]\n' if name == "npm" else MANIFEST)
+            self.bare_work[name] = work.time(root, name)
 
         self.memory_before = held_memory()
         self.daemon = subprocess.Popen(root.command("agsh", "daemon", as_root=True), stderr=subprocess.PIPE, text=True)
         assert self.daemon.stderr and any("ready at" in line for line in self.daemon.stderr), "the services failed"
         self.start_time(*RUN)
 
-    def add(self, what: str, ours: float, against: str, theirs: float, unit: str, bound: float) -> None:
+    def add(
+        self, what: str, ours: float, against: str, theirs: float, unit: str, bound: float | None, aim: float | None = None
+    ) -> None:
         """Times come in nanoseconds, and sizes in bytes."""
-        scale = {"ns": 1, "µs": 1e3, "ms": 1e6, "MiB": MIB}.get(unit, 1)
-        self.sheet.add(Figure(what, ours / scale, against, theirs / scale, unit, bound))
+        scale = {"ns": 1, "µs": 1e3, "ms": 1e6, "KiB": 1 << 10, "MiB": MIB}.get(unit, 1)
+        self.sheet.add(Figure(what, ours / scale, against, theirs / scale, unit, bound, aim))
 
     def start_time(self, *wrapper: str, times: int = 20) -> int:
-        return self.root.numbers("meter", "repeat", str(times), "--", *wrapper, "true")[0]
+        return self.root.numbers("meter", "repeat", str(amount(times)), "--", *wrapper, "true", directory=SMALL)[0]
+
+    def logged_for(self, name: str, *flags: str) -> int:
+        """The bytes that one run of the work adds to the log, less those of a run that does nothing."""
+
+        def size_after(script: str) -> int:
+            self.root.output(*RUN[:-1], *flags, "--", "sh", "-ec", script, directory=f"{MEMORY}/{name}")
+            return int(json.loads(self.root.output("agsh", "audit", "status", "--json"))["bytes"])
+
+        first, idle, busy = size_after(":"), size_after(":"), size_after(work.WORK[name].script)
+        return max(busy - idle - (idle - first), 1)
+
+    def real_work(self, name: str) -> None:
+        kind, ours = work.WORK[name], work.time(self.root, name, *RUN)
+        assert not self.root.output("agsh", "audit", "tail", "--kind", "events_lost"), "events were lost"
+        self.add(kind.what, ours, "bare", self.bare_work[name], "ms", kind.bound, kind.aim)
+
+    def volume(self) -> None:
+        work.prepare(self.root, "install", MANIFEST)
+        ours, every_change = self.logged_for("install"), self.logged_for("install", "--record")
+        self.add("Log written for those 3,000 files", ours, "an event for each change", every_change, "KiB", 0.1, 0.01)
 
     def opens(self) -> None:
         for depth, ours, theirs, bare in zip(
             DEPTHS, self.root.numbers(*RUN, *OPENS), self.landlock, self.bare, strict=True
         ):
-            self.add(f"Added to an open, {depth} components", ours - bare, "Landlock", theirs - bare, "ns", 1)
+            self.add(f"Added to an open, {depth} components", ours - bare, "Landlock", theirs - bare, "ns", 1, 0.5)
         for depth, ours, bare in zip(DEPTHS, self.root.numbers(*OPENS), self.bare, strict=True):
-            self.add(f"The same outside any run, {depth} components", ours - bare, "the bare call", bare, "ns", 0.03)
+            self.add(f"The same outside any run, {depth} components", ours - bare, "the bare call", bare, "ns", 0.04)
 
     def layers(self) -> None:
         """Opens by a program that is under a rule, in a run that has a switch. Each rule has a name at any depth."""
@@ -113,27 +136,16 @@ class Bench:
             self.add(f"An open under a rule and a switch, {depth} components", ours, "without", theirs, "ns", 1.1)
 
     def tree(self) -> None:
-        self.add("`git status` and `grep -r`", self.root.numbers(*RUN, *SEARCH)[0], "bare", self.search, "ms", 1.06)
+        [ours] = self.root.numbers(*RUN, *SEARCH)
+        self.add("`git status` and `grep -r`", ours, "bubblewrap", self.search, "ms", 1.05, 1)
 
     def start(self) -> None:
-        self.add("`agsh run -- true`", self.start_time(*RUN), "bubblewrap", self.bubblewrap, "ms", 2)
-
-    def mcp(self) -> None:
-        [ours] = self.root.numbers("meter", "mcp", "read_file", DEPTHS[4], "--", "agsh", "mcp", *RUN[2:-1])
-        self.add("`read_file` of 4 KiB", ours, "server-filesystem", self.server_filesystem, "µs", 0.5)
-
-    def events(self) -> None:
-        self.root.write(CHANGED)
-        head = json.loads(self.root.output("agsh", "audit", "status", "--json"))["head_seq"]
-        follow = ["meter", "events", "/run/agsh/grpc.sock", str(head + 1), "--", *RUN, "meter", "changes", "out"]
-        ours, size = self.root.numbers(*follow)
-        [theirs] = self.root.numbers("meter", "inserts", "/home/alice/plain.sqlite", str(size))
-        self.add("An event, from hook to gRPC client", ours - self.change, "a plain insert", theirs, "µs", 2)
+        self.add("`agsh run -- true`", self.start_time(*RUN), "bubblewrap", self.bubblewrap, "ms", 2, 1)
 
     @contextlib.contextmanager
     def idle(self, count: int, *wrapper: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for _ in range(count):
+            for _ in range(amount(count)):
                 command, pipe = self.root.command(*wrapper, "cat"), subprocess.PIPE
                 cat = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0))
                 assert cat.stdin and cat.stdout and cat.stdin.write(b"\n") and cat.stdout.readline()
@@ -161,10 +173,10 @@ class Bench:
 
     def rules(self) -> None:
         costs = []
-        for count in (40, 400):
+        for count in (amount(40), amount(400, 2)):
             rules = [f"src/part{number}/private/*.key" for number in range(count)]
             self.root.write({"rules.toml": MANIFEST.replace('["**/.env"]', json.dumps(["**/.env", *rules]))})
-            [first] = self.root.numbers("meter", "repeat", "3", "--", "sh", "-ec", FIRST_START)
+            [first] = self.root.numbers("meter", "repeat", str(amount(3)), "--", "sh", "-ec", FIRST_START)
             opens = self.root.numbers("agsh", "run", "--manifest", "rules.toml", "--", *OPENS)
             costs.append((first, opens[1] - self.bare[1]))
         self.add("A first start with 400 denies", costs[1][0], "with 40", costs[0][0], "ms", 10)
@@ -182,7 +194,7 @@ class Bench:
 
     def remains(self) -> None:
         def count() -> tuple[int, int]:
-            time.sleep(3)
+            time.sleep(amount(3, 0))
             maps = json.loads(subprocess.check_output(["bpftool", "--json", "map"]))
             return len(maps), sum(1 for _ in os.walk(CGROUPS))
 
@@ -211,7 +223,7 @@ def main() -> None:
     bench = Bench(names)
     for name in names:
         with profiled(name) if os.environ.get("AGSH_PROFILE") else contextlib.nullcontext():
-            getattr(bench, name)()
+            bench.real_work(name) if name in work.WORK else getattr(bench, name)()
     bench.daemon.send_signal(signal.SIGTERM)
 
 

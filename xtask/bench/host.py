@@ -17,16 +17,18 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from pipes import Client
 
+import latency
 import undo
+from effort import amount
 from figures import Figure, Sheet
 from installation import Installation, installed
 
 MIB = 1 << 20
-DOWNLOAD_MIB = 1024
+DOWNLOAD_MIB = amount(1024)
 PIECE = random.Random(1).randbytes(MIB)
 FAN_OUT = [
     {"tool": "get_session"},
-    "[range(1000) | {text: tostring}]",
+    f"[range({amount(1000)}) | {{text: tostring}}]",
     {"tool": "for_each", "subtool": "report", "bind": "text"},
     "length",
 ]
@@ -71,7 +73,7 @@ def proxy(agsh: Installation, sheet: Sheet) -> None:
             manifest = agsh.top / f"{name}.toml"
             manifest.write_text(f'version = 1\nextends = ["engineer"]\n[[net.http]]\nurl = "{url}/**"\n{secret}')
             ways.append(agsh.command("run", "--manifest", str(manifest), "--", *curl))
-        rounds = [[1000 * float(agsh.output(way)) for way in ways] for _ in range(7)]
+        rounds = [[1000 * float(agsh.output(way)) for way in ways] for _ in range(amount(7))]
     direct, plain, scrubbed = map(statistics.median, zip(*rounds, strict=True))
     sheet.add(Figure("1 GiB through the proxy", plain, "direct", direct, "ms", 2))
     sheet.add(Figure("1 GiB through the proxy, scrubbed", scrubbed, "direct", direct, "ms", 2))
@@ -83,7 +85,7 @@ def milliseconds(times: int, work: Callable[[], object]) -> float:
         work()
         return 1000 * (time.perf_counter() - began)
 
-    return statistics.median(once() for _ in range(times))
+    return statistics.median(once() for _ in range(amount(times)))
 
 
 def log(agsh: Installation, sheet: Sheet) -> None:
@@ -92,7 +94,7 @@ def log(agsh: Installation, sheet: Sheet) -> None:
         client = Client(server)
 
         def measure(events: int) -> list[float]:
-            while json.loads(agsh.cli("audit", "status", "--json"))["head_seq"] < events:
+            while json.loads(agsh.cli("audit", "status", "--json"))["head_seq"] < amount(events, 10):
                 client.call("pipeline", pipeline=FAN_OUT)
             start = milliseconds(41, lambda: agsh.output(true))
             run_id = json.loads(agsh.cli("ps", "--all", "--json"))[-1]["run_id"]
@@ -135,9 +137,9 @@ def searches(agsh: Installation, sheet: Sheet) -> None:
 
 def churn(agsh: Installation, sheet: Sheet) -> None:
     def use_after(runs: int) -> tuple[float, int]:
-        for _ in range(runs):
+        for _ in range(amount(runs)):
             agsh.output(agsh.command("run", "--role", "engineer", "--", "true"))
-        time.sleep(1)
+        time.sleep(amount(1, 0))
         enforcer = agsh.enforcer()
         children = Path(f"/proc/{enforcer}/task/{enforcer}/children").read_text().split()
         statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in (enforcer, *children))
@@ -152,9 +154,17 @@ def churn(agsh: Installation, sheet: Sheet) -> None:
 
 def main() -> None:
     sheet = Sheet(Path(os.environ["AGSH_FIGURES"]))
+    benchmarks = {
+        "host-start": latency.start,
+        "mcp": latency.read_file,
+        "proxy": proxy,
+        "log": log,
+        "churn": churn,
+        "undo": undo.measure,
+    }
     for name in sys.argv[1:]:
         with installed() as agsh:
-            {"proxy": proxy, "log": log, "churn": churn, "undo": undo.measure}[name](agsh, sheet)
+            benchmarks[name](agsh, sheet)
 
 
 if __name__ == "__main__":

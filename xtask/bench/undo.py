@@ -5,6 +5,7 @@ import subprocess
 import time
 from pipes import Client
 
+from effort import amount
 from figures import Figure, Sheet
 from installation import Installation, installed
 
@@ -18,14 +19,14 @@ def git(agsh: Installation, *words: str) -> None:
 
 
 def fill(agsh: Installation, files: int) -> None:
-    for number in range(files):
+    for number in range(amount(files, 20)):
         path = agsh.workspace / f"part{number // 2000}/module{number // 20}/file{number}.rs"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"// {number}\n" * (1 + number % 200))
     if agsh.user:
         agsh.output(["chown", "-R", "nobody", str(agsh.workspace)])
     # git reads again each file that is as young as its index.
-    time.sleep(2)
+    time.sleep(amount(2, 0))
     for words in (["init"], ["add", "."], ["commit", "-m", "a"], ["gc"]):
         git(agsh, *words)
 
@@ -48,7 +49,7 @@ def write_time(agsh: Installation, flags: list[str], number: int) -> float:
     with agsh.mcp("engineer", *flags) as server:
         client = Client(server)
         times = []
-        for call in range(101):
+        for call in range(amount(101)):
             began = time.perf_counter()
             client.call("write_file", path="part0/module0/new", content=f"{number} {call}")
             times.append(1e6 * (time.perf_counter() - began))
@@ -57,14 +58,14 @@ def write_time(agsh: Installation, flags: list[str], number: int) -> float:
 
 def measure(large: Installation, sheet: Sheet) -> None:
     fill(large, 100_000)
-    rounds = [(*(part for way in WAYS for part in start_and_end(large, way)), git_status(large)) for _ in range(15)]
+    rounds = [(*(part for way in WAYS for part in start_and_end(large, way)), git_status(large)) for _ in range(amount(15))]
     start, end, plain_start, plain_end, status = map(statistics.median, zip(*rounds, strict=True))
     for part, added in (("start", start - plain_start), ("end", end - plain_end)):
         sheet.add(Figure(f"Added to a run's {part}, in 100,000 files", added, "`git status`", status, "ms", 1.5))
 
     with installed() as small:
         fill(small, 1000)
-        writes = [[write_time(agsh, way, number) for agsh in (large, small) for way in WAYS] for number in range(15)]
+        writes = [[write_time(agsh, way, number) for agsh in (large, small) for way in WAYS] for number in range(amount(15))]
     in_large, plain_large, in_small, plain_small = map(statistics.median, zip(*writes, strict=True))
     work = "Added to a `write_file`, in 100,000 files"
     sheet.add(Figure(work, in_large - plain_large, "in 1,000", in_small - plain_small, "µs", 1.25))

@@ -1,7 +1,7 @@
 //! The loops that the benchmarks time. Each prints nanoseconds for one repetition, and fails if the work did.
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 
-mod events;
+
 mod mcp;
 
 use std::ffi::OsString;
@@ -22,7 +22,8 @@ enum Loop {
         /// Do that under Landlock, with a rule for this directory
         #[arg(long)]
         landlock: Option<PathBuf>,
-        files: Vec<PathBuf>,
+ times: u32,
+ files: Vec<PathBuf>,
     },
     /// Start a command and wait for it, again and again without a pause
     Repeat {
@@ -31,33 +32,21 @@ enum Loop {
         command: Vec<OsString>,
     },
     /// Have an MCP server on stdio read a file
-    Mcp {
-        tool: String,
+    Mcp { times: u32, tool: String,
         file: PathBuf,
         #[arg(last = true)]
         server: Vec<OsString>,
     },
-    /// Insert rows of this many bytes into a new SQLite database
-    Inserts { database: PathBuf, bytes: usize },
-    /// For each line of input, open every file of a directory for writing, and print a time
-    Changes { directory: PathBuf },
-    /// Follow the events that a sandboxed `changes` makes. It prints their size too
-    Events {
-        socket: PathBuf,
-        from_seq: u64,
-        #[arg(last = true)]
-        changes: Vec<OsString>,
-    },
-}
+    }
 
 fn main() -> Result<()> {
     match Loop::parse() {
-        Loop::Opens { landlock, files } => {
+        Loop::Opens { landlock, times, files } => {
             landlock.map(|directory| restrict_to(&directory)).transpose()?;
             for file in files {
                 let once = || Ok(open(&file, OFlag::O_RDONLY, Mode::empty()).map(drop)?);
                 // 6.1 frees closed files later and in batches, which a short round could miss.
-                report(best(3, || mean(20_000, once))?);
+                report(best(3, || mean(times, once))?);
             }
         }
         Loop::Repeat { times, command: words } => {
@@ -69,11 +58,8 @@ fn main() -> Result<()> {
             once()?;
             report(mean(times, once)?);
         }
-        Loop::Mcp { tool, file, server } => report(mcp::read(&tool, &file, command(&server))?),
-        Loop::Inserts { database, bytes } => report(events::insert(&database, bytes)?),
-        Loop::Changes { directory } => events::change(&directory)?,
-        Loop::Events { socket, from_seq, changes } => events::follow(&socket, from_seq, command(&changes))?,
-    }
+        Loop::Mcp { times, tool, file, server } => report(mcp::read(times, &tool, &file, command(&server))?),
+        }
     Ok(())
 }
 

@@ -8,11 +8,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
 
-/// Node needs about this many calls to compile its hot code.
-const WARM_UP: u32 = 1000;
-const CALLS: u32 = 500;
-
-pub fn read(tool: &str, file: &Path, mut server: Command) -> Result<Duration> {
+/// Times the calls after as many others, which node needs in order to compile its hot code.
+pub fn read(times: u32, tool: &str, file: &Path, mut server: Command) -> Result<Duration> {
     let mut server = server.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let (mut input, output) = server.stdin.take().zip(server.stdout.take()).context("the server has no pipes")?;
     let (mut output, mut reply) = (BufReader::with_capacity(1 << 16, output), Vec::new());
@@ -36,8 +33,8 @@ pub fn read(tool: &str, file: &Path, mut server: Command) -> Result<Duration> {
         ensure!(ask(&call, &mut reply)? == len, "a reply differs from the first");
         Ok(())
     };
-    crate::mean(WARM_UP, &mut once)?;
-    let time = crate::mean(CALLS, once)?;
+    crate::mean(times, &mut once)?;
+    let time = crate::mean(times, once)?;
     drop(input);
     server.wait()?;
     Ok(time)
