@@ -94,6 +94,7 @@ pub struct Record {
     pub run: u64,
     /// The time of the event, on `CLOCK_BOOTTIME`.
     pub time_nanos: u64,
+    /// For a path, `low` is the id of the thread on the host, which pairs the two events of a rename or a link.
     pub address: Address,
     pub process_name: [u8; 16],
     /// The process id in the host's PID namespace.

@@ -105,6 +105,7 @@ pub struct RingPositions {
 
 impl Share {
     pub const RING_BYTES: usize = 8 << 20;
+    pub const WAKE_BYTES: u64 = 256 << 10;
     /// The most unread bytes that one run may have in the ring, not counting its bulk events. This is about 4,500
     /// events.
     const BACKLOG: u64 = 2 << 20;
@@ -114,10 +115,11 @@ impl Share {
     const HALVING_SHIFT: u32 = 19;
     /// Bulk events are dropped while the ring holds at least this many bytes.
     const BULK_LIMIT: u64 = 4 << 20;
-    /// The most events per second, which limits how fast one run can fill the log's disk. Bulk events are counted
-    /// separately.
+    /// The most events per second, which limits how fast one run can fill the log's disk.
     const DENIED_RATE: u64 = 2_000;
-    const ALLOWED_RATE: u64 = 20_000;
+    pub const ALLOWED_RATE: u64 = 20_000;
+    /// The broker sums most of a flood of bulk events up, and holds the rest to a further [`Self::ALLOWED_RATE`].
+    const BULK_RATE: u64 = 500_000;
 
     /// Whether the run may report one more event. Allowed operations get three quarters of the
     /// backlog, so that a run cannot hide its own denials behind them.
@@ -145,13 +147,19 @@ impl Share {
         }
         self.allowed_this_second += 1 << class.shift();
         backlog < room / 4 * 3
-            && class.count_in(self.allowed_this_second) <= Self::ALLOWED_RATE
+            && class.count_in(self.allowed_this_second)
+                <= if class == Class::Bulk { Self::BULK_RATE } else { Self::ALLOWED_RATE }
             && (class != Class::Bulk || used < Self::BULK_LIMIT)
     }
 
+    /// Counts an entry, and returns the flags to submit it with. The enforcer lets events gather for a moment, so it is
+    /// woken each time that the run has written [`Self::WAKE_BYTES`].
     #[inline(always)]
-    pub fn record(&mut self, class: Class, bytes: u64) {
-        self.sent = self.sent.wrapping_add(bytes << class.shift());
+    pub fn record(&mut self, class: Class, bytes: u64) -> u64 {
+        const BPF_RB_FORCE_WAKEUP: u64 = 2;
+        let before = self.sent;
+        self.sent = before.wrapping_add(bytes << class.shift());
+        ((class.count_in(before ^ self.sent) / Self::WAKE_BYTES) & 1) * BPF_RB_FORCE_WAKEUP
     }
 }
 
@@ -216,11 +224,20 @@ mod tests {
     }
 
     #[test]
+    fn a_run_wakes_the_enforcer_at_regular_amounts() {
+        for class in [Class::Bulk, Class::Notable] {
+            let mut share = Share::default();
+            let wake_ups = (0..4 * Share::WAKE_BYTES / EVENT).filter(|_| share.record(class, EVENT) != 0);
+            assert_eq!(wake_ups.count(), 4);
+        }
+    }
+
+    #[test]
     fn each_class_has_its_own_rate_each_second() {
         let mut share = Share::default();
         let classes = [Class::Bulk, Class::Notable, Class::Denied];
-        let taken = classes.map(|class| (0..50_000).filter(|_| share.admits(class, 1, EMPTY)).count());
-        assert_eq!(taken, [20_000, 20_000, 2_000]);
+        let taken = classes.map(|class| (0..600_000).filter(|_| share.admits(class, 1, EMPTY)).count());
+        assert_eq!(taken, [500_000, 20_000, 2_000]);
         assert!(classes.into_iter().all(|class| share.admits(class, 1_000_000_000, EMPTY)));
     }
 }

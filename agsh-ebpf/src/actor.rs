@@ -4,7 +4,7 @@ use agsh_common::event::Record;
 use agsh_common::marks::Marks;
 use agsh_common::run::MAX_RUNS;
 use aya_ebpf::btf_maps::LruHashMap;
-use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helper};
 use aya_ebpf::macros::btf_map;
 use zerocopy::FromZeros as _;
 
@@ -19,6 +19,24 @@ const MAX_ANCESTORS: u32 = 64;
 #[btf_map]
 static VETTED_FOR: LruHashMap<u64, Record, MAX_RUNS> = LruHashMap::new();
 
+/// How long a thread's [`Lineage`] is used for its further changes to files. If the thread changes its session or its
+/// parent meanwhile, they count for the command that it has just left.
+const REUSE_NANOS: u64 = 10_000_000;
+
+/// By its id on the host, the latest lineage of each thread that is changing files.
+#[btf_map]
+static LINEAGES: LruHashMap<u32, Lineage, MAX_RUNS> = LruHashMap::new();
+
+/// The fields of a record that take a climb through the process's ancestors.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Lineage {
+    until_nanos: u64,
+    origin: u32,
+    command: u32,
+    flags: u64,
+}
+
 /// Notes that what the vetting thread does next, it does for `task`. That thread starts on each system call by looking
 /// at the process that made it.
 #[inline(always)]
@@ -31,7 +49,9 @@ pub fn note_vetted_process(run: u64, task: u64, worker: u32) {
 #[inline(never)]
 extern "C" fn agsh_note_vetted_process(run: u64, task: u64, worker: u64) -> u64 {
     let mut record = Record::new_zeroed();
-    describe(&mut record, Task(task), worker as u32);
+    // SAFETY: the helper has no preconditions.
+    record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
+    describe(&mut record, Task(task), worker as u32, true);
     record.run = marks::of(Task(task)).0.into();
     let _ = VETTED_FOR.insert(run, record, 0);
     opaque(0)
@@ -44,12 +64,12 @@ pub fn marks_of_vetted_process(run: u64) -> Marks {
     VETTED_FOR.get_ptr(run).map_or(Marks::new(u8::MAX, 0), |vetted| Marks(unsafe { (*vetted).run } as u32))
 }
 
-/// Fills in the fields about the current task. The record's run and flags must be set.
+/// Fills in the fields about the current task. The record's run, time and flags must be set.
 #[inline(always)]
-pub fn describe_current(record: &mut Record, worker: u32) {
+pub fn describe_current(record: &mut Record, worker: u32, is_bulk: bool) {
     let task = Task::current_address();
     let run = record.run;
-    if task.thread() == worker
+    if bpf_get_current_pid_tgid() as u32 == worker
         && let Some(vetted) = VETTED_FOR.get_ptr(run)
     {
         // SAFETY: a map value stays allocated until this program returns, and only this thread writes to this one.
@@ -60,12 +80,12 @@ pub fn describe_current(record: &mut Record, worker: u32) {
         record.command = vetted.command;
         record.flags |= vetted.flags | Record::BY_WORKER;
     } else {
-        describe(record, task, worker);
+        describe(record, task, worker, is_bulk);
     }
 }
 
 #[inline(always)]
-fn describe(record: &mut Record, task: Task, worker: u32) {
+fn describe(record: &mut Record, task: Task, worker: u32, may_reuse: bool) {
     // SAFETY: the helper is given the size of the buffer.
     unsafe { helper::bpf_probe_read_kernel(record.process_name.as_mut_ptr().cast(), 16, task.name() as *const _) };
     record.pid = task.tgid();
@@ -74,6 +94,33 @@ fn describe(record: &mut Record, task: Task, worker: u32) {
         record.command = 0;
         return;
     }
+    let thread = task.thread();
+    // SAFETY: a map value stays allocated until this program returns, and holds only integers.
+    let known = LINEAGES.get_ptr(thread).map(|known| unsafe { &*known });
+    if let Some(known) = known.filter(|known| may_reuse && record.time_nanos < known.until_nanos) {
+        record.origin = known.origin;
+        record.command = known.command;
+        record.flags |= known.flags as u8;
+        return;
+    }
+    trace(record, task, worker);
+    remember(record, thread);
+}
+
+#[inline(never)]
+fn remember(record: &Record, thread: u32) {
+    let lineage = Lineage {
+        until_nanos: record.time_nanos + REUSE_NANOS,
+        origin: record.origin,
+        command: record.command,
+        flags: (record.flags & Record::UNDER_THREAD).into(),
+    };
+    let _ = LINEAGES.insert(thread, lineage, 0);
+}
+
+/// Fills in the record's origin and command.
+#[inline(always)]
+fn trace(record: &mut Record, task: Task, worker: u32) {
     let mut climb =
         Climb { task, worker: worker.into(), below: task, leader: Task(unknown_zero()), group: task.group().into() };
     climb.run(MAX_ANCESTORS);

@@ -52,7 +52,7 @@ extern "C" fn agsh_send_exec_details(run: u64) -> u64 {
 #[inline(always)]
 fn write<const TEXT: usize>(run: u64, worker: u32, share: &mut Share) -> bool {
     let Some(mut reserved) = EVENTS.reserve_untyped::<Entry<TEXT>>(0) else { return false };
-    share.record(Class::Notable, size_of::<Entry<TEXT>>() as u64);
+    let wake = share.record(Class::Notable, size_of::<Entry<TEXT>>() as u64);
     // SAFETY: the entry holds only integers, and nothing reads the bytes that stay unwritten.
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
     let directory: u64 = peek(peek::<u64>(Task::current_address().0 + layout!(task_fs)) + layout!(fs_directory));
@@ -68,7 +68,7 @@ fn write<const TEXT: usize>(run: u64, worker: u32, share: &mut Share) -> bool {
         reserved.discard(0);
         return false;
     }
-    reserved.submit(0);
+    reserved.submit(wake);
     true
 }
 

@@ -30,6 +30,16 @@ impl Plan {
         Self(layers << 16 | own)
     }
 
+    #[inline(always)]
+    pub fn guard_start(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline(always)]
+    pub fn has_layers(self) -> bool {
+        (self.0 >> 16) as u16 != 0
+    }
+
     /// Returns the start states of the walks, with the first in the low 16 bits.
     #[inline(always)]
     pub fn starts(self) -> u64 {
@@ -41,7 +51,7 @@ impl Plan {
     pub fn conclude(self, table: &Table, ends: u64) -> Found {
         // SAFETY: the pointer comes from a reference, so it points to a whole, live table.
         let found = unsafe { agsh_conclude(table, self.0, ends) };
-        if (self.0 >> 16) as u16 == 0 {
+        if !self.has_layers() {
             return Found(found);
         }
         // This is not called from the other, since a hook's functions share 512 bytes of stack.

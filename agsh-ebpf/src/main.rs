@@ -15,6 +15,7 @@
 mod actor;
 mod addresses;
 mod exec_details;
+mod feed;
 mod found;
 mod hard_links;
 mod hooks;

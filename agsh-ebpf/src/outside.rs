@@ -76,7 +76,7 @@ fn send(path: u64, uid: u32, is_refused: bool) {
     let is_admitted = report::admits(&mut state.share, Class::Denied);
     let reserved = if is_admitted { EVENTS.reserve_untyped::<Entry<MAX_TEXT_BYTES>>(0) } else { None };
     let Some(mut reserved) = reserved else { return report::count(&mut state.lost) };
-    state.share.record(Class::Denied, size_of::<Entry<MAX_TEXT_BYTES>>() as u64);
+    let wake = state.share.record(Class::Denied, size_of::<Entry<MAX_TEXT_BYTES>>() as u64);
     // SAFETY: the entry holds only integers, and nothing reads the bytes that stay unwritten.
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
     // SAFETY: the text is longer than `PATH_BYTES`.
@@ -86,7 +86,7 @@ fn send(path: u64, uid: u32, is_refused: bool) {
     entry.record.detail = uid;
     entry.record.origin = core::mem::take(&mut state.lost) as u32;
     entry.record.flags = if is_refused { Record::DENIED } else { 0 };
-    reserved.submit(0);
+    reserved.submit(wake);
 }
 
 #[repr(C)]

@@ -12,10 +12,10 @@ use agsh_common::rights::Rights;
 use agsh_common::run::{Class, RingPositions, RunState, Share};
 use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_CONS_POS, BPF_RB_PROD_POS};
 use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
-use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helper};
 use aya_ebpf::macros::btf_map;
 
-use crate::kernel::{Dentry, Loop, layout, opaque, peek, unknown_zero};
+use crate::kernel::{Dentry, Loop, opaque, peek, unknown_zero};
 use crate::sandbox::{self, Sandbox, Verdict};
 use crate::{actor, marks, switches};
 
@@ -224,7 +224,7 @@ struct Entry<const PATH: usize, const COMPONENT: usize> {
 #[inline(always)]
 fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut RunState) -> bool {
     let Some(mut reserved) = EVENTS.reserve_untyped::<Entry<PATH, COMPONENT>>(0) else { return false };
-    state.share.record(report.class(), size_of::<Entry<PATH, COMPONENT>>() as u64);
+    let wake = state.share.record(report.class(), size_of::<Entry<PATH, COMPONENT>>() as u64);
     // SAFETY: the entry holds only integers, and the bytes that stay unwritten are past `name_len`, where nothing
     // reads.
     let entry = unsafe { &mut *reserved.as_mut_ptr() };
@@ -251,7 +251,7 @@ fn write<const PATH: usize, const COMPONENT: usize>(report: &Report, state: &mut
         unsafe { helper::bpf_probe_read_kernel(entry.name.as_mut_ptr().cast(), len as u32, report.name as *const _) };
         entry.record.name_len = len as u16;
     }
-    reserved.submit(0);
+    reserved.submit(wake);
     true
 }
 
@@ -268,7 +268,10 @@ fn fill(record: &mut Record, report: &Report, worker: u32) {
     record.flags = report.flags;
     // SAFETY: the helper has no preconditions.
     record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
-    actor::describe_current(record, worker);
+    actor::describe_current(record, worker, report.class() == Class::Bulk);
+    if report.flags & Record::PATH != 0 {
+        record.address.low = bpf_get_current_pid_tgid() & u64::from(u32::MAX);
+    }
     record.run |= u64::from(marks::current(report.run).0) << CGROUP_ID_BITS;
 }
 
@@ -284,15 +287,14 @@ pub struct CopyPath<const PATH: usize, const COMPONENT: usize> {
 impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONENT> {
     #[inline(always)]
     fn step(&mut self, _: u64) -> bool {
-        let parent: u64 = peek(self.dentry + layout!(dentry_parent));
-        let name: u64 = peek(self.dentry + layout!(dentry_name));
+        let (parent, name, len) = Dentry(self.dentry).peek_link();
         // A root dentry is its own parent and is named "/". A memfd is also its own parent, but its name is worth
         // reporting.
         if parent == self.dentry && peek::<u8>(name) == b'/' {
             self.whole = 1;
             return false;
         }
-        let len = u64::from(peek::<u32>(self.dentry + layout!(dentry_name_len)));
+
         let end = self.len + len;
         if len >= COMPONENT as u64 || end >= PATH as u64 {
             return false;

@@ -7,7 +7,8 @@
 use agsh_common::layout::usual_dentry::{INLINE_NAME, NAME_LEN, PARENT, SEQ};
 use agsh_common::table::{MAX_STATES, NAME_DECIDED, Table};
 
-use crate::kernel::{Dentry, layout, load, peek};
+use crate::feed::agsh_feed;
+use crate::kernel::{Dentry, layout, load, opaque, peek};
 
 /// Flags above the 16 bits of an automaton state. `SETTLED` means that no further name can change the state. `GAVE_UP`,
 /// or any higher bit, means that the state is invalid.
@@ -88,14 +89,13 @@ unsafe extern "C" fn agsh_descend(table: *const Table, above: u64, mut left: u64
         if word as u8 == 0 {
             break;
         }
-        for _ in 0..8 {
-            state = table.step(state, word as u8);
-            left -= 1;
-            if state & NAME_DECIDED != 0 || left == 0 {
-                return state.into();
-            }
-            word >>= 8;
+        // SAFETY: the pointer comes from a reference, so it points to a whole, live table.
+        state = unsafe { agsh_feed(table, state.into(), word, left) } as u16;
+        if state & NAME_DECIDED != 0 || left <= 8 {
+            return state.into();
         }
+        // Without `opaque`, the compiler would work out each value in advance, and keep them all on the stack.
+        left = opaque(left - 8);
     }
     GAVE_UP
 }

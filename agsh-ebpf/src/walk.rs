@@ -9,6 +9,7 @@ use agsh_common::event::Cause;
 use agsh_common::rights::Rights;
 use agsh_common::table::{Device, NAME_DECIDED, Table};
 
+use crate::feed::agsh_feed;
 use crate::found::{END_BITS, FOLDED, Found, Plan, REACHED, UNFINISHED};
 use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
 use crate::sandbox::Sandbox;
@@ -32,13 +33,40 @@ pub fn is_readable(table: &Table, leaf: Dentry) -> bool {
         .is_some_and(|state| table.state(state).rights.contains(Rights::READ))
 }
 
+/// Like [`find`], but tries the fast path first. That costs verifier time, so only the hooks that an install or a build
+/// calls for each file use it.
+#[inline(never)]
+pub fn find_quickly(sandbox: Sandbox, leaf: Dentry) -> Found {
+    Found(forget(search::<true>(sandbox, leaf).0))
+}
+
+/// Returns the ends of the walks through the manifest's automaton and the guards', unless the fast path gives up.
+#[inline(always)]
+fn shallow_ends(table: &Table, leaf: Dentry, start: u16, plan: Plan) -> u64 {
+    let first = shallow_end(table, leaf, start);
+    if first == UNFINISHED || plan.guard_start() == 0 {
+        return first;
+    }
+    match shallow_end(table, leaf, plan.guard_start()) {
+        UNFINISHED => UNFINISHED,
+        second => forget(first << END_BITS | second),
+    }
+}
+
+/// Returns the end of the fast path's walk from `start`.
+#[inline(never)]
+fn shallow_end(table: &Table, leaf: Dentry, start: u16) -> u64 {
+    let state = shallow::state(table, leaf.super_block().root(), start, leaf);
+    forget(state.map_or(UNFINISHED, |state| u64::from(state) | REACHED << 16))
+}
+
 #[inline(never)]
 pub fn find(sandbox: Sandbox, leaf: Dentry) -> Found {
-    Found(forget(search(sandbox, leaf).0))
+    Found(forget(search::<false>(sandbox, leaf).0))
 }
 
 #[inline(always)]
-fn search(Sandbox { run, table }: Sandbox, leaf: Dentry) -> Found {
+fn search<const IS_QUICK: bool>(Sandbox { run, table }: Sandbox, leaf: Dentry) -> Found {
     let file_system = leaf.super_block();
     let Some(device) = table.device(file_system.device()) else {
         return if file_system.is_internal() {
@@ -52,7 +80,11 @@ fn search(Sandbox { run, table }: Sandbox, leaf: Dentry) -> Found {
     let ends = if is_root || device.flags & Device::FOLDS_NAMES != 0 {
         agsh_ends_at_the_root(plan.starts() << 16 | u64::from(device.start), if is_root { REACHED } else { FOLDED })
     } else {
-        walk(table, leaf, device.start, plan.starts())
+        let is_plain = IS_QUICK && !plan.has_layers() && file_system.encoding() == 0;
+        match if is_plain { shallow_ends(table, leaf, device.start, plan) } else { UNFINISHED } {
+            UNFINISHED => walk(table, leaf, device.start, plan.starts()),
+            ends => ends,
+        }
     };
     plan.conclude(table, ends)
 }
@@ -227,22 +259,4 @@ impl Loop for Walk<'_> {
         self.cursor = parent;
         true
     }
-}
-
-/// Feeds the automaton the first `len` bytes of `word`, and stops early once the name is decided. This is a global BPF
-/// function, so the verifier checks it once and not for each branch of the walk.
-#[unsafe(no_mangle)]
-#[inline(never)]
-unsafe extern "C" fn agsh_feed(table: *const Table, state: u64, mut word: u64, len: u64) -> u64 {
-    // SAFETY: the verifier proves that the pointer is null or to a whole table.
-    let Some(table) = (unsafe { table.as_ref() }) else { return 0 };
-    let mut state = state as u16;
-    for index in 0..8 {
-        if state & NAME_DECIDED != 0 || index >= len {
-            break;
-        }
-        state = table.step(state, word as u8);
-        word >>= 8;
-    }
-    state.into()
 }

@@ -8,6 +8,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
 use super::path::{Change, Log, check_found, check_path, refuse_in_place, require, set_attributes};
+use crate::hooks::path::set_found_attributes;
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::sandbox::{Verdict, confined};
 use crate::{exec_details, walk};
@@ -36,7 +37,7 @@ pub fn file_open(context: LsmContext) -> i32 {
         if only_reads && sandbox.table.records & Table::EVERY_READ == 0 && walk::is_readable(sandbox.table, dentry) {
             return Verdict::ALLOW;
         }
-        let found = walk::find(sandbox, dentry);
+        let found = walk::find_quickly(sandbox, dentry);
         // An exec that is denied here never reaches `bprm_check_security`.
         if file.flags() & FMODE_EXEC != 0 && !found.rights().contains(Rights::MAP) {
             exec_details::send(sandbox);
@@ -112,7 +113,7 @@ pub fn inode_setattr(context: LsmContext) -> i32 {
         // verifier of Linux 6.12 rejects a load at a chosen index.
         let (first, second) = (argument(&context, 0), argument(&context, 1));
         let dentry = Dentry(if layout!(setattr_arguments) == 2 { first } else { second });
-        set_attributes(sandbox, dentry, || {
+        set_found_attributes(sandbox, dentry, walk::find_quickly(sandbox, dentry), || {
             let attributes: u64 = peek(context.as_ptr() as u64 + 8 * (layout!(setattr_arguments) - 1));
             let valid: u32 = peek(attributes + layout!(change_valid));
             let mode: u16 = peek(attributes + layout!(change_mode));

@@ -57,7 +57,7 @@ fn ioctl(context: &LsmContext) -> i32 {
             let dentry = File(argument(context, 0)).dentry();
             let inode = dentry.inode();
             // The right to open a device includes its ioctls.
-            if !(inode.is_regular() || inode.is_directory()) || dentry.super_block().is_internal() {
+            if !inode.is_regular_or_directory() || dentry.super_block().is_internal() {
                 return Verdict::ALLOW;
             }
             match command as u16 {

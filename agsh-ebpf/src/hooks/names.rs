@@ -13,14 +13,6 @@ use crate::{hard_links, walk};
 
 const RENAME_EXCHANGE: u64 = 2;
 
-#[inline(always)]
-fn change_name(context: &LsmContext, action: Action, need: Rights) -> i32 {
-    confined(
-        #[inline(always)]
-        |sandbox| require(sandbox, action, Dentry(argument(context, 1)), need, Log::Change),
-    )
-}
-
 /// `O_CREAT` creates the file before the hook `file_open` is called, so creation must be denied here.
 #[lsm(hook = "path_mknod")]
 pub fn path_mknod(context: LsmContext) -> i32 {
@@ -32,13 +24,15 @@ pub fn path_mknod(context: LsmContext) -> i32 {
         if dentry.super_block().is_proc() {
             return Verdict::EACCES;
         }
-        require(sandbox, Action::Create, dentry, Rights::WRITE, Log::Change)
+        check_found(sandbox, dentry, walk::find_quickly(sandbox, dentry), || {
+            (Action::Create, Rights::WRITE, Log::Change)
+        })
     })
 }
 
 #[lsm(hook = "path_mkdir")]
 pub fn path_mkdir(context: LsmContext) -> i32 {
-    change_name(&context, Action::Create, Rights::WRITE_DIR)
+    confined(|sandbox| require(sandbox, Action::Create, Dentry(argument(&context, 1)), Rights::WRITE_DIR, Log::Change))
 }
 
 #[lsm(hook = "path_symlink")]
@@ -56,7 +50,12 @@ pub fn path_symlink(context: LsmContext) -> i32 {
 
 #[lsm(hook = "path_unlink")]
 pub fn path_unlink(context: LsmContext) -> i32 {
-    change_name(&context, Action::Remove, Rights::REMOVE)
+    confined(|sandbox| {
+        let dentry = Dentry(argument(&context, 1));
+        check_found(sandbox, dentry, walk::find_quickly(sandbox, dentry), || {
+            (Action::Remove, Rights::REMOVE, Log::Change)
+        })
+    })
 }
 
 #[lsm(hook = "path_rmdir")]

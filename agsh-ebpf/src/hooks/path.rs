@@ -65,7 +65,16 @@ impl Change {
 
 #[inline(always)]
 pub fn set_attributes(sandbox: Sandbox, dentry: Dentry, change: impl FnOnce() -> Change) -> Verdict {
-    let found = walk::find(sandbox, dentry);
+    set_found_attributes(sandbox, dentry, walk::find(sandbox, dentry), change)
+}
+
+#[inline(always)]
+pub fn set_found_attributes(
+    sandbox: Sandbox,
+    dentry: Dentry,
+    found: Found,
+    change: impl FnOnce() -> Change,
+) -> Verdict {
     let (change, directory) = (change(), dentry.inode().is_directory());
     if let Some(refusal) = refuse_in_place(sandbox, Action::SetAttributes, dentry, found, change.alters && !directory) {
         return refusal;
@@ -167,7 +176,7 @@ fn is_news(sandbox: Sandbox, dentry: Dentry, found: Found, log: Log) -> bool {
             let key = inode.identity()
                 ^ u64::from(dentry.super_block().device()).rotate_right(20)
                 ^ agsh_writer_key(sandbox.run);
-            (inode.is_regular() || inode.is_directory()) && sandbox.is_first(key) && log == Log::FirstChange
+            inode.is_regular_or_directory() && sandbox.is_first(key) && log == Log::FirstChange
         }
     }
 }

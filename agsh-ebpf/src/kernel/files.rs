@@ -49,6 +49,18 @@ impl Dentry {
         peek(self.0 + layout!(dentry_name))
     }
 
+    /// Returns the addresses of the parent and of the name, and the name's length, for a dentry that the verifier knows
+    /// only as a number. In the usual layout they lie together, and take one helper call.
+    #[inline(always)]
+    pub fn peek_link(self) -> (u64, u64, u64) {
+        let (parent, len, name) = (layout!(dentry_parent), layout!(dentry_name_len), layout!(dentry_name));
+        if len == parent + 12 && name == parent + 16 {
+            let [parent, hash_and_len, name] = peek::<[u64; 3]>(self.0 + parent);
+            return (parent, name, hash_and_len >> 32);
+        }
+        (peek(self.0 + parent), peek(self.0 + name), peek::<u32>(self.0 + len).into())
+    }
+
     #[inline(always)]
     pub fn inode(self) -> Inode {
         Inode(peek(self.0 + layout!(dentry_inode)))
@@ -91,6 +103,11 @@ impl Inode {
     #[inline(always)]
     pub fn is_regular(self) -> bool {
         self.kind() == 0o100_000
+    }
+
+    #[inline(always)]
+    pub fn is_regular_or_directory(self) -> bool {
+        matches!(self.kind(), 0o100_000 | 0o040_000)
     }
 
     #[inline(always)]

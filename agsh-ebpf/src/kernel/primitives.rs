@@ -11,6 +11,7 @@
 //! it with zero. Everything else is read by [`peek`], whose result is a scalar to every verifier.
 
 use core::ffi::c_void;
+use core::mem::MaybeUninit;
 use core::ptr::read_volatile;
 
 use agsh_common::layout::Layout;
@@ -41,11 +42,14 @@ pub fn load<T: Copy>(address: u64) -> T {
 }
 
 #[inline(always)]
-pub fn peek<T: Copy + Default>(address: u64) -> T {
-    let mut value = T::default();
-    // SAFETY: the helper writes exactly `size_of::<T>()` bytes, and every `T` that is used here consists of integers.
-    unsafe { helper::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, address as *const c_void) };
-    value
+pub fn peek<T: Copy>(address: u64) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    // SAFETY: the helper writes exactly `size_of::<T>()` bytes, which are zeros if it fails. Every `T` that is used here
+    // consists of integers.
+    unsafe {
+        helper::bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as u32, address as *const c_void);
+        value.assume_init()
+    }
 }
 
 /// Hides what the compiler knows about `value`, so that it keeps a check that the verifier needs.

@@ -5,6 +5,7 @@
 
 use std::os::fd::{AsFd as _, BorrowedFd};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use agsh_base::home::Home;
 use agsh_bpf::{EventRing, Kernel};
@@ -14,6 +15,7 @@ use agsh_ipc::signing::SignedHead;
 use agsh_policy::{Grant, List};
 
 use crate::outside;
+use crate::pacing::Pacing;
 use crate::refusals::Refusals;
 use crate::selection::Selection;
 use crate::watched_run::WatchedRun;
@@ -26,6 +28,7 @@ pub(crate) struct Batches {
     /// The ring buffer, once the programs are loaded.
     events: Option<EventRing>,
     selection: Selection,
+    pacing: Pacing,
     syncs: Vec<PendingSync>,
     /// The changes to grants that the broker has not been sent yet.
     regranted: Vec<(RunId, Vec<Grant>)>,
@@ -73,12 +76,20 @@ pub(crate) fn all_starts_fit(runs: &[WatchedRun]) -> bool {
 
 impl Batches {
     pub(crate) fn set_ring(&mut self, events: EventRing) {
+        self.pacing = Pacing::of(&events.ring);
         self.events = Some(events);
     }
 
-    /// Returns a descriptor that is readable when the ring buffer has events.
-    pub(crate) fn ring_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.events.as_ref().map(|events| events.ring.as_fd())
+    /// Returns a descriptor that is readable when there may be events to send, and how long to wait for it at most.
+    pub(crate) fn next_events(&self) -> Option<(Duration, BorrowedFd<'_>)> {
+        let ring = &self.events.as_ref()?.ring;
+        Some(self.pacing.pause(ring).unwrap_or((Duration::MAX, ring.as_fd())))
+    }
+
+    /// Whether the events can wait, if there is nothing else to send.
+    fn may_hold_events(&self, runs: &[WatchedRun]) -> bool {
+        let is_awaited = !self.syncs.is_empty() || runs.iter().any(|run| run.worker.is_none());
+        !is_awaited && self.events.as_ref().is_some_and(|events| self.pacing.pause(&events.ring).is_some())
     }
 
     pub(crate) fn awaits_acknowledgement(&self) -> bool {
@@ -173,6 +184,9 @@ impl Batches {
             batch.refused.clone_from(&self.refusals.waiting);
             batch.signed = self.signed.take();
             batch.answers = std::mem::take(&mut self.answers);
+            if !is_tick && !has_new_fault && !self.has_recovered && is_empty(&batch) && self.may_hold_events(runs) {
+                return None;
+            }
             self.mark_end_positions(runs);
             position = self.add_events(&mut batch, runs);
             // This comes after the events, so that no denial is sent before the switch that caused it.
@@ -254,6 +268,9 @@ impl Batches {
         let awaited = runs.iter().filter(is_awaited).filter_map(|run| run.record.cgroup_id).collect();
         batch.ring = events.identity;
         let position = self.selection.fill(&mut events.ring, &awaited, batch);
+        if !batch.events.is_empty() {
+            self.pacing.note_sent();
+        }
         for event in &batch.events {
             outside::point_to_agsh(event);
         }

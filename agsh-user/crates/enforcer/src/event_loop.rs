@@ -166,9 +166,11 @@ impl<'a> EventLoop<'a> {
         }
         fds.extend(self.supervisor.worker_fds());
         // The ring buffer and the eventfd only end the sleep. The next turn of the loop reads them.
+        let mut hold = Duration::MAX;
         if self.can_send_batch()
-            && let Some(ring) = self.batches.ring_fd()
+            && let Some((left, ring)) = self.batches.next_events()
         {
+            hold = left;
             fds.push(ring);
         }
         fds.push(self.enforcer.wake.as_fd());
@@ -177,7 +179,7 @@ impl<'a> EventLoop<'a> {
         let timeout = if self.batches.awaits_acknowledgement() {
             TICK
         } else {
-            self.next_tick.saturating_duration_since(Instant::now()) + Duration::from_millis(1)
+            self.next_tick.saturating_duration_since(Instant::now()).min(hold) + Duration::from_millis(1)
         };
         let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::NONE);
         let mut fds: Vec<_> = fds.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();

@@ -29,6 +29,7 @@ mod listeners;
 mod live_runs;
 mod notice;
 mod outside;
+mod pacing;
 mod pause;
 mod refusals;
 mod replies;

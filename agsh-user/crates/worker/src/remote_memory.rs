@@ -16,6 +16,13 @@ const POINTER_BYTES: usize = size_of::<u64>();
 const MAX_BYTES: usize = 6 << 20;
 
 pub(crate) fn read_path(thread: Pid, address: u64) -> Option<PathBuf> {
+    // This is read for each file that a program creates or removes, and most paths are short.
+    let mut start = [0; 256];
+    let remote = RemoteIoVec { base: address.try_into().ok()?, len: start.len() };
+    let len = process_vm_readv(thread, &mut [IoSliceMut::new(&mut start)], &[remote]).unwrap_or(0);
+    if let Some(end) = memchr::memchr(0, &start[..len]) {
+        return Some(OsString::from_vec(start[..end].into()).into());
+    }
     let path = Memory::of(thread).start_of_string(address, PAGE_BYTES).filter(|path| path.len() < PAGE_BYTES)?;
     Some(OsString::from_vec(path).into())
 }
