@@ -141,6 +141,21 @@ def test_a_dropped_branch_is_kept_from_the_users_own_pruning(repository):
     assert repository.outside("git gc -q --prune=now; git log -1 --format=%H --glob='refs/agsh/*/heads/other'") == tip
 
 
+@pytest.mark.parametrize("packing", ["", "git pack-refs --all"])
+def test_a_branch_that_the_user_makes_between_runs_is_kept_too(repository, packing):
+    eventually(lambda: repository.works("true") == "" and (repository.path / ".git/agsh/tips.json").exists(), "cached")
+    assert repository.run("echo {} >.git/agsh/tips.json").returncode != 0
+    tip = repository.outside(f"git branch -f other $(git commit-tree -m new HEAD:); {packing}\ngit rev-parse other")
+    assert "dropped refs/heads/other" in repository.run(DROP).stderr
+    assert repository.outside("git gc -q --prune=now; git log -1 --format=%H --glob='refs/agsh/*/heads/other'") == tip
+
+
+def test_a_branch_that_is_moved_through_a_symbolic_ref_is_kept(repository):
+    repository.works("git rev-parse other >.git/ELSEWHERE; echo ref: ELSEWHERE >.git/refs/heads/other; sleep 0.1")
+    repository.works("true")
+    assert "dropped refs/heads/other" in repository.run("git rev-parse main >.git/ELSEWHERE").stderr
+
+
 def test_what_a_run_amended_outlasts_the_next_run_clearing_the_reflogs(repository):
     tip = repository.outside("git rev-parse main").strip()
     repository.works("git commit -q --amend -m reworded; git branch -m main renamed")

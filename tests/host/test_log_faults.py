@@ -11,7 +11,7 @@ import pytest
 
 from support.agsh import PATIENCE, eventually, is_alive
 from support.fixtures import agsh_per_test  # noqa: F401
-from support.log import busy, is_intact, no_room
+from support.log import busy, is_intact, left_open, no_room
 from support.session import Session, kill_broker
 
 BUDGETED = 'extends = ["engineer"]\nbudget.calls = 1000'
@@ -58,6 +58,17 @@ def test_a_log_that_cannot_be_written_refuses_calls_and_runs_and_then_recovers(a
         assert doomed.wait() == 137
     assert agsh.run(workspace, BUDGETED, "touch", "b").returncode == 0
     assert is_intact(agsh) and agsh.cli("audit", "status").returncode == 0
+
+
+def test_a_read_that_cannot_be_logged_gives_no_content(agsh, tree):
+    with Session(agsh, tree({"notes": "hush"}), BUDGETED) as session:
+        with no_room(agsh):
+            # The first call finds the fault, and the second is refused because of it.
+            for _ in range(2):
+                error = session.error("read_file", path="notes")
+                assert "cannot write the log" in error and "hush" not in error
+        eventually(lambda: "hush" in json.dumps(session.call("read_file", path="notes")), "reads work again")
+    eventually(lambda: not left_open(agsh.events()), "each call has both of its events")
 
 
 def test_retention_by_size_keeps_a_live_runs_state_and_says_what_was_not_exported(agsh, tree, new_directory):

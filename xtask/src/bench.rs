@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 
-use crate::checkout::HOST_CRATES;
 use crate::apt;
+use crate::checkout::HOST_CRATES;
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, command, forward, progress, quote};
@@ -138,7 +138,13 @@ fn variables(tools: &Tools, args: &Args) -> Result<Vec<(&'static str, PathBuf)>>
     Ok(variables)
 }
 
-fn in_guest(tools: &Tools, args: &Args, kernel: &Kernel, variables: &[(&str, PathBuf)], names: &[String]) -> Result<()> {
+fn in_guest(
+    tools: &Tools,
+    args: &Args,
+    kernel: &Kernel,
+    variables: &[(&str, PathBuf)],
+    names: &[String],
+) -> Result<()> {
     let variables: Vec<_> = variables.iter().map(|(name, value)| format!("{name}={}", quote(value))).collect();
     let line = format!("{} {} xtask/bench/guest.py {}", variables.join(" "), guest::PYTHON, names.join(" "));
     let processors = if args.brief { Processors::One } else { Processors::Counted };

@@ -1,7 +1,6 @@
 //! The loops that the benchmarks time. Each prints nanoseconds for one repetition, and fails if the work did.
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 
-
 mod mcp;
 
 use std::ffi::OsString;
@@ -22,8 +21,8 @@ enum Loop {
         /// Do that under Landlock, with a rule for this directory
         #[arg(long)]
         landlock: Option<PathBuf>,
- times: u32,
- files: Vec<PathBuf>,
+        times: u32,
+        files: Vec<PathBuf>,
     },
     /// Start a command and wait for it, again and again without a pause
     Repeat {
@@ -32,12 +31,14 @@ enum Loop {
         command: Vec<OsString>,
     },
     /// Have an MCP server on stdio read a file
-    Mcp { times: u32, tool: String,
+    Mcp {
+        times: u32,
+        tool: String,
         file: PathBuf,
         #[arg(last = true)]
         server: Vec<OsString>,
     },
-    }
+}
 
 fn main() -> Result<()> {
     match Loop::parse() {
@@ -59,7 +60,7 @@ fn main() -> Result<()> {
             report(mean(times, once)?);
         }
         Loop::Mcp { times, tool, file, server } => report(mcp::read(times, &tool, &file, command(&server))?),
-        }
+    }
     Ok(())
 }
 

@@ -26,7 +26,7 @@ const ZONES: [(Zone, &str); 5] = [
     ),
     (Zone::Root, "bpf enforcer sandbox"),
     (Zone::Run, "worker"),
-    (Zone::Broker, "audit broker egress redact server stores tools triggers verbs"),
+    (Zone::Broker, "audit broker egress redact server stores summaries tools triggers verbs"),
     (Zone::Caller, "agents changes client launch mcp project"),
 ];
 /// The crate that each of [`BINARIES`] calls.

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod agent_socket;
+pub mod async_socket;
 pub mod async_wire;
 pub mod chat_step;
 pub mod constants;

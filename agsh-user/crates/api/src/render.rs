@@ -54,6 +54,7 @@ pub fn details(event: &Event, kind: &Kind) -> String {
         Kind::KernelAllowed(pass) => {
             kernel_decision(pass.process.as_ref(), &pass.operation, &pass.action, &pass.target, &pass.rule)
                 + &arguments(pass.exec.as_deref())
+                + &pass.summary.as_deref().map(change_counts).unwrap_or_default()
         }
         Kind::KernelDenied(denied) => {
             let Denial { operation, action, target, rule, .. } = denied.denial.clone().unwrap_or_default();
@@ -295,6 +296,10 @@ fn kernel_decision(process: Option<&Process>, operation: &str, action: &str, tar
     let what =
         if action.is_empty() || action == operation { operation.into() } else { format!("{operation}/{action}") };
     format!("{who} {what} {} ({rule})", quoted(target))
+}
+
+fn change_counts(proto::ChangeSummary { created, changed, moved, removed, .. }: &proto::ChangeSummary) -> String {
+    format!(": {created} created, {changed} changed, {moved} moved, {removed} removed")
 }
 
 /// The error for a reply that the proxy withholds because it matches a secret that is too short to be distinctive.

@@ -43,6 +43,21 @@ const TOO_SLOW: Error = Error::Slow { seconds: WRITE_TIMEOUT.as_secs() };
 /// leaves most of that to the disk.
 const SYNC_DELAY: Duration = Duration::from_millis(400);
 
+/// How long an event may wait for another to share its commit.
+const MAX_DEFERRAL: Duration = Duration::from_millis(20);
+
+/// Refuses a bad event, so that it cannot fail the transaction that it would share with other callers'.
+fn check(change: &Change) -> Result<(), Error> {
+    for event in change.events() {
+        let kind = event.kind.as_ref().ok_or(Error::NoKind)?.name();
+        let bytes = event.encoded_len();
+        if bytes > MAX_EVENT_BYTES {
+            return Err(Error::TooLarge { kind, bytes });
+        }
+    }
+    Ok(())
+}
+
 /// Removes from events anything that must not be logged.
 pub trait Redact: Send + Sync {
     fn redact(&self, events: &mut [Event]);
@@ -125,16 +140,27 @@ impl Log {
         tokio::time::timeout(WRITE_TIMEOUT, self.commit(&self.change(events, marks))).await.unwrap_or(Err(TOO_SLOW))
     }
 
+    /// Gives `event` its place in the log and does `work`, whose last step should be an append. The two then share one
+    /// commit, unless the work takes long. No later append succeeds without `event`. After an error, no work was done.
+    pub async fn append_during<T>(&self, event: Event, work: impl Future<Output = T>) -> Result<T, Error> {
+        let change = self.change(vec![Event { time_unix_nano: clock::now_unix_nano(), ..event }], Vec::new());
+        check(&change)?;
+        self.0.writer.defer(change);
+        let flush = async {
+            tokio::time::sleep(MAX_DEFERRAL).await;
+            let _ = self.append(Vec::new()).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            never = flush => never,
+        }
+    }
+
     /// Commits `change`, with no timeout. After an error nothing has been written, so the call can be retried.
     pub async fn commit(&self, change: &Arc<Change>) -> Result<(), Error> {
-        // Checked here, so that one caller's bad event cannot fail the transaction that it shares with others.
-        for event in change.events() {
-            let kind = event.kind.as_ref().ok_or(Error::NoKind)?.name();
-            let bytes = event.encoded_len();
-            if bytes > MAX_EVENT_BYTES {
-                return Err(Error::TooLarge { kind, bytes });
-            }
-        }
+        check(change)?;
         self.0.writer.append(Arc::clone(change)).await
     }
 
@@ -465,5 +491,5 @@ fn decode(row: &Row<'_>) -> Result<Event, Error> {
     // repeat events.
     let event = event.filter(|event| event.seq == seq).ok_or(Error::Damaged { seq })?;
     let hash = row.get_ref(2)?.as_blob().map_err(|_| Error::Damaged { seq })?;
-    Ok(Event { hash: hex::encode(hash), ..event })
+    Ok(Event { hash: agsh_base::hash::to_hex(hash), ..event })
 }

@@ -112,6 +112,12 @@ impl<'a> Statement<'a> {
             "exec" if action == "exec" => self.list("executed", target),
             "read" | "exec" => self.list("read", target),
             "write" if action == "link_from" => {}
+            "write" if action == "summary" => {
+                self.list("changed", target);
+                self.gaps
+                    .insert("without --record, `changed` lacks some files in directories that the run made".into());
+            }
+
             "write" => match git_object(target) {
                 // git touches an object that it already has.
                 Some(id) => {

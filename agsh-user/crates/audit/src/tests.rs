@@ -60,6 +60,21 @@ async fn events_are_numbered_timed_and_chained_across_a_restart() {
 }
 
 #[tokio::test]
+async fn a_deferred_event_goes_ahead_of_the_next_or_else_is_committed_alone() {
+    let (_dir, path) = temporary_log_path();
+    let log = Log::open(&path).unwrap();
+    log.append_during(call("a", 1, "quick"), log.append(vec![end("a", 1)])).await.unwrap().unwrap();
+    let mut committed = log.committed();
+    let slow_work = async { committed.wait_for(|&seq| seq == 3).await.is_ok() };
+    assert!(log.append_during(call("a", 1, "slow"), slow_work).await.unwrap());
+    let events = log.read(&Filter::default(), 10).unwrap();
+    let kinds: Vec<_> = events.iter().map(|event| event.kind.as_ref().unwrap().name()).collect();
+    assert_eq!(kinds, ["call_started", "run_ended", "call_started"]);
+    let too_large = log.append_during(call("a", 1, &"x".repeat(MAX_EVENT_BYTES)), std::future::pending::<()>());
+    assert!(matches!(too_large.await, Err(Error::TooLarge { .. })));
+}
+
+#[tokio::test]
 async fn only_the_owner_can_read_the_files() {
     let (dir, path) = temporary_log_path();
     let _log = five_events(&path).await;

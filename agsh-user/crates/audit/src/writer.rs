@@ -56,6 +56,12 @@ impl Change {
         &self.events
     }
 
+    fn count_in(&self, counts: &mut Counts) {
+        for event in &self.events {
+            counts.add(event);
+        }
+    }
+
     fn kinds(&self) -> impl Iterator<Item = &Kind> {
         self.events.iter().filter_map(|event| event.kind.as_ref())
     }
@@ -69,6 +75,8 @@ struct Append {
 pub(crate) struct Writer {
     // The order of the fields matters: dropping the queue ends the thread, which is then joined.
     queue: mpsc::Sender<Append>,
+    /// The changes that go ahead of the next one from the queue, and do not wake the thread themselves.
+    deferred: Arc<Mutex<Vec<Arc<Change>>>>,
     _thread: JoinOnDrop,
 }
 
@@ -88,16 +96,27 @@ impl Writer {
     /// Starts the thread. After each commit, it sends the last sequence number to `committed`.
     pub(crate) fn start(store: Store, committed: watch::Sender<u64>) -> std::io::Result<Self> {
         let (queue, appends) = mpsc::channel(QUEUE_LENGTH);
-        let thread = std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &committed))?;
-        Ok(Self { queue, _thread: JoinOnDrop(Some(thread)) })
+        let deferred = Arc::default();
+        let shared = Arc::clone(&deferred);
+        let thread =
+            std::thread::Builder::new().name("log".into()).spawn(move || store.serve(appends, &shared, &committed))?;
+        Ok(Self { queue, deferred, _thread: JoinOnDrop(Some(thread)) })
     }
 
     pub(crate) async fn append(&self, change: Arc<Change>) -> Result<(), Error> {
-        let stopped = || Error::Write("its writer has stopped".into());
         let (done, result) = oneshot::channel();
         self.queue.send(Append { change, done }).await.map_err(|_| stopped())?;
         result.await.map_err(|_| stopped())?.map_err(Error::Write)
     }
+
+    /// Has `change` committed together with the next append that succeeds, and ahead of it. It may use the reserve.
+    pub(crate) fn defer(&self, change: Arc<Change>) {
+        lock(&self.deferred).push(change);
+    }
+}
+
+fn stopped() -> Error {
+    Error::Write("its writer has stopped".into())
 }
 
 /// Which changes the disk has space for. The strings hold the error that showed the disk to be full.
@@ -125,15 +144,22 @@ impl Store {
         Self { db, reserve, capacity, next_refill: None, counts }
     }
 
-    fn serve(mut self, mut appends: mpsc::Receiver<Append>, committed: &watch::Sender<u64>) {
+    fn serve(
+        mut self,
+        mut appends: mpsc::Receiver<Append>,
+        deferred: &Mutex<Vec<Arc<Change>>>,
+        committed: &watch::Sender<u64>,
+    ) {
         if let Capacity::Enough = self.capacity
             && let Err(error) = self.reserve.fill()
         {
             tracing::warn!("cannot keep a whole reserve on the log's disk: {error}");
             self.next_refill = Some(Instant::now());
         }
-        let mut group = Vec::new();
+        let (mut ahead, mut group) = (Vec::new(), Vec::new());
+
         while appends.blocking_recv_many(&mut group, QUEUE_LENGTH) > 0 {
+            ahead.append(&mut lock(deferred));
             self.recheck_space();
             loop {
                 let refused: Vec<_> = group.extract_if(.., |append| !self.has_space_for(&append.change)).collect();
@@ -145,7 +171,8 @@ impl Store {
                 if group.is_empty() {
                     break;
                 }
-                match self.commit(&group) {
+                let changes = ahead.iter().chain(group.iter().map(|append| &append.change));
+                match self.commit(&changes.map(Arc::as_ref).collect::<Vec<_>>()) {
                     Err(cause) if sqlite::is_out_of_space(&cause) && matches!(self.capacity, Capacity::Enough) => {
                         self.reserve.release();
                         self.capacity = Capacity::Reserve(cause.to_string());
@@ -153,6 +180,9 @@ impl Store {
                     Err(cause) => self.complete(group.drain(..), &Err(cause.to_string())),
                     Ok(head) => {
                         committed.send_replace(head.seq.cast_unsigned());
+                        for change in ahead.drain(..) {
+                            change.count_in(&mut lock(&self.counts));
+                        }
                         self.complete(group.drain(..), &Ok(()));
                     }
                 }
@@ -205,8 +235,8 @@ impl Store {
         }
     }
 
-    fn commit(&mut self, group: &[Append]) -> rusqlite::Result<Head> {
-        if !group.iter().flat_map(|append| append.change.kinds()).any(kinds::grants_rights) {
+    fn commit(&mut self, group: &[&Change]) -> rusqlite::Result<Head> {
+        if !group.iter().flat_map(|change| change.kinds()).any(kinds::grants_rights) {
             return commit(&mut self.db, group);
         }
         self.db.pragma_update(None, "synchronous", "FULL")?;
@@ -228,9 +258,7 @@ impl Store {
         counts.write_failures += u64::from(result.is_err());
         for append in appends {
             if result.is_ok() {
-                for event in &append.change.events {
-                    counts.add(event);
-                }
+                append.change.count_in(&mut counts);
             }
             // The caller may have stopped waiting.
             let _ = append.done.send(result.clone());
@@ -248,12 +276,12 @@ fn delete_pruned(db: &Connection, through: u64, spared: &BTreeSet<u64>) -> rusql
     Ok(())
 }
 
-fn commit(db: &mut Connection, group: &[Append]) -> rusqlite::Result<Head> {
+fn commit(db: &mut Connection, group: &[&Change]) -> rusqlite::Result<Head> {
     let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // The head is kept only in the database, so a failed commit needs no rollback in memory. It is read from its own
     // row and not from the last event, so that a truncated log still shows a gap after further appends.
     let mut head = Head::load(&transaction)?;
-    for Append { change, .. } in group {
+    for change in group {
         if let Some((through, spared)) = &change.pruning {
             delete_pruned(&transaction, *through, spared)?;
         }

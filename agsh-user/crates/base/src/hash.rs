@@ -33,5 +33,11 @@ pub fn sha256(parts: &[&[u8]]) -> [u8; 32] {
 }
 
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
-    hex::encode(sha256(&[bytes.as_ref()]))
+    to_hex(&sha256(&[bytes.as_ref()]))
+}
+
+/// Like `hex::encode`, which is several times slower since it pushes one character at a time.
+pub fn to_hex(bytes: &[u8]) -> String {
+    let mut digits = vec![0; 2 * bytes.len()];
+    hex::encode_to_slice(bytes, &mut digits).ok().and_then(|()| String::from_utf8(digits).ok()).unwrap_or_default()
 }

@@ -8,13 +8,12 @@ use std::time::Duration;
 use agsh_api::agent_socket::{
     Greeting, HEARTBEAT_INTERVAL, MAX_REQUEST_VALUES, Outcome, QUEUED, Reply, Request, SMALL_REQUEST_BYTES,
 };
+use agsh_api::async_socket::Socket;
 use agsh_api::result_limit::ResultLimit;
 use agsh_api::{async_wire, proto};
 use agsh_sys::peer::Peer;
 use agsh_verbs::{Answer, Failure, Progress, results};
 use serde_json::Value;
-use tokio::io::AsyncReadExt as _;
-use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{SemaphorePermit, watch};
 use tokio::time::Instant;
@@ -42,7 +41,7 @@ pub(crate) async fn serve(listener: UnixListener, broker: Arc<Broker>) {
 }
 
 /// Finds the run of the connected process, which must be one of the run's own or the `agsh mcp` that started it.
-fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
+fn identify(connection: &Socket, broker: &Broker) -> Result<(Arc<Run>, proto::Process), String> {
     let peer = Peer::of(connection.as_fd()).map_err(|error| error.to_string())?;
     // A process that is in one run and has started another is there to serve the child's verbs, so the child wins.
     let run =
@@ -56,14 +55,15 @@ fn identify(connection: &UnixStream, broker: &Broker) -> Result<(Arc<Run>, proto
     Ok((run, proto::Process { pid: peer.process.pid.cast_unsigned(), name: peer.name }))
 }
 
-async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
+async fn serve_connection(connection: UnixStream, broker: Arc<Broker>) -> std::io::Result<()> {
+    let connection = Socket::new(connection)?;
     let accepted =
         identify(&connection, &broker).and_then(|(run, process)| Ok((run.try_accept_connection()?, run, process)));
     let greeting: Greeting = match &accepted {
         Ok(_) => Ok(()),
         Err(why) => Err(why.clone()),
     };
-    async_wire::send_async(&mut connection, &greeting).await?;
+    connection.send(&greeting).await?;
     let Ok((_permit, run, process)) = accepted else { return Ok(()) };
     let mut caller = Caller::new(Arc::clone(&run), Arc::clone(&broker.switches), process);
     let mut ended = run.ended.subscribe();
@@ -71,14 +71,14 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
         let (request, _permits) = tokio::select! {
             biased;
             _ = ended.wait_for(|&ended| ended) => return Ok(()),
-            next = next_request(&mut connection, &run) => next?,
+            next = next_request(&connection, &run) => next?,
         };
         match request {
             Request::List => {
                 run.context.warm_up_servers().await;
                 let verbs = run.context.verbs();
                 let specs: Vec<_> = verbs.iter().map(|verb| &verb.spec).collect();
-                async_wire::send_async(&mut connection, &specs).await?;
+                connection.send(&specs).await?;
             }
             Request::Watch { known } => {
                 let mut evaluators = run.context.evaluators();
@@ -87,32 +87,30 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
                     tokio::select! {
                                             _ = evaluators.changed() => {}
                     _ = tools.changed() => {}
-                                            _ = connection.read_u8() => return Ok(()),
+                                            () = connection.hung_up() => return Ok(()),
                                         }
                 }
-                async_wire::send_async(&mut connection, &run.context.verb_names()).await?;
+                connection.send(&run.context.verb_names()).await?;
             }
-            Request::Denials => async_wire::send_async(&mut connection, &run.context.take_new_denials().await).await?,
+            Request::Denials => connection.send(&run.context.take_new_denials().await).await?,
             Request::Vouch { token } => {
                 let verdict = broker.identities.authenticate_agent(run.record(), &token).await;
-                async_wire::send_async(&mut connection, &verdict.map_err(|why| why.to_string())).await?;
+                connection.send(&verdict.map_err(|why| why.to_string())).await?;
             }
             Request::Call { verb, arguments, progress, result_limit, client } => {
                 caller.client = client.chars().take(MAX_CLIENT_CHARS).collect();
                 caller.result_limit = result_limit;
-                let (mut from_client, mut to_client) = connection.split();
+
                 let (progress_sender, updates) = watch::channel(String::new());
-                let hung_up = async {
-                    let _ = from_client.read_u8().await;
-                };
+                let hung_up = connection.hung_up();
                 let call = async {
                     let progress_sender = progress_sender;
                     caller.call(&verb, &arguments, Progress(progress.then(|| progress_sender.clone())), hung_up).await
                 };
                 // `forward_progress` returns only once the call has dropped its sender, so no message is left half
                 // written.
-                let (result, ()) = tokio::join!(call, forward_progress(updates, &mut to_client));
-                async_wire::send_async(&mut connection, &Reply::Done(outcome(&run, result, result_limit))).await?;
+                let (result, ()) = tokio::join!(call, forward_progress(updates, &connection));
+                connection.send(&Reply::Done(outcome(&run, result, result_limit))).await?;
             }
         }
     }
@@ -121,43 +119,42 @@ async fn serve_connection(mut connection: UnixStream, broker: Arc<Broker>) -> st
 /// Receives the next request. A call comes with a permit for one of the run's call slots and, if the request is large,
 /// with a permit for the memory that it takes.
 async fn next_request<'a>(
-    connection: &mut UnixStream,
+    mut connection: &Socket,
     run: &'a Run,
 ) -> std::io::Result<(Request, [Option<SemaphorePermit<'a>>; 2])> {
-    let len = async_wire::receive_len(connection).await?;
+    let len = async_wire::receive_len(&mut connection).await?;
     let mut slot = None;
     let mut memory_permit = None;
     if len as usize > SMALL_REQUEST_BYTES {
         let both = async { (run.call_slots.acquire().await.ok(), run.reserve_request_bytes(len).await) };
-        (slot, memory_permit) = wait_with_heartbeats(both, &mut connection.split().1).await?;
+        (slot, memory_permit) = wait_with_heartbeats(both, connection).await?;
     }
-    let request = async_wire::receive_body(connection, len, MAX_REQUEST_VALUES).await?;
+    let request = async_wire::receive_body(&mut connection, len, MAX_REQUEST_VALUES).await?;
     if matches!(request, Request::Call { .. }) {
-        let (mut from_client, mut to_client) = connection.split();
         let permit = async { if slot.is_some() { slot } else { run.call_slots.acquire().await.ok() } };
         slot = tokio::select! {
             // The hang-up is checked first, so that a call whose client has already given up is never made.
             biased;
-            _ = from_client.read_u8() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
-            slot = wait_with_heartbeats(permit, &mut to_client) => slot?,
+            () = connection.hung_up() => return Err(std::io::ErrorKind::ConnectionAborted.into()),
+            slot = wait_with_heartbeats(permit, connection) => slot?,
         };
     }
     Ok((request, [slot, memory_permit]))
 }
 
 /// Waits for `permit`, and tells the client at each [`HEARTBEAT_INTERVAL`] that its call is queued.
-async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &mut WriteHalf<'_>) -> std::io::Result<T> {
+async fn wait_with_heartbeats<T>(permit: impl Future<Output = T>, client: &Socket) -> std::io::Result<T> {
     let mut permit = std::pin::pin!(permit);
     loop {
         if let Ok(granted) = tokio::time::timeout(HEARTBEAT_INTERVAL, &mut permit).await {
             return Ok(granted);
         }
-        async_wire::send_async(client, &Reply::Progress(QUEUED.into())).await?;
+        client.send(&Reply::Progress(QUEUED.into())).await?;
     }
 }
 
 /// Sends a call's progress messages to the client, rate-limited and with heartbeats, until the sender is dropped.
-async fn forward_progress(mut updates: watch::Receiver<String>, client: &mut WriteHalf<'_>) {
+async fn forward_progress(mut updates: watch::Receiver<String>, client: &Socket) {
     let started = Instant::now();
     let mut next = started;
     loop {
@@ -168,7 +165,7 @@ async fn forward_progress(mut updates: watch::Receiver<String>, client: &mut Wri
             Err(_) => format!("{} s so far. {}", started.elapsed().as_secs(), *updates.borrow()).trim_end().into(),
         };
         next = Instant::now() + PROGRESS_INTERVAL;
-        if async_wire::send_async(client, &Reply::Progress(message)).await.is_err() {
+        if client.send(&Reply::Progress(message)).await.is_err() {
             return;
         }
     }

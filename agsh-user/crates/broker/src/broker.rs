@@ -8,6 +8,7 @@ use agsh_base::home::Home;
 use agsh_egress::Egress;
 use agsh_ipc::batch::FromBroker;
 use agsh_redact::{DigestKey, Redactor};
+use agsh_summaries::Summarizer;
 use agsh_tools::Pins;
 use tokio::sync::mpsc;
 
@@ -40,6 +41,7 @@ pub(crate) struct Broker {
     /// Becomes true once `runs` holds every live run. Until then, a budget may lack what a descendant has spent.
     pub runs_restored: tokio::sync::watch::Sender<bool>,
     pub manifests: ManifestCache,
+    pub summarizer: Mutex<Summarizer>,
     pub egress: Arc<Egress>,
     pub readers: Arc<LogReaders>,
     pub identities: Arc<Identities>,
@@ -79,6 +81,7 @@ impl Broker {
             signing: Signing::default(),
             runs_restored: tokio::sync::watch::Sender::new(false),
             manifests: ManifestCache::default(),
+            summarizer: Mutex::default(),
             pause_lock: tokio::sync::Mutex::default(),
             hook_fault: Mutex::default(),
             home,

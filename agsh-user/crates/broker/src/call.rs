@@ -106,15 +106,36 @@ impl Caller {
             parent_call_id: self.parent.map_or(0, |(id, _)| id),
             client: self.client.clone(),
         };
-        let id = started.call_id;
-        let mut ended = call_ended_from(&started);
-        if let Err(error) = log.append(vec![run.event(Kind::CallStarted(started))]).await {
+        let ended = call_ended_from(&started);
+        let started = run.event(Kind::CallStarted(started));
+        // Such a call changes nothing, and its result is held back until both of its events are in the log.
+        let only_reads = prepared.as_ref().is_ok_and(|prepared| prepared.only_reads) && !log.is_unwritable();
+        let rest = std::pin::pin!(self.perform(verb, prepared, ended, &redactor, progress, cancelled));
+        let performed = if only_reads {
+            log.append_during(started, rest).await
+        } else {
+            match log.append(vec![started]).await {
+                Ok(()) => Ok(rest.await),
+                Err(error) => Err(error),
+            }
+        };
+        performed.unwrap_or_else(|error| {
             run.context.calls.refund(is_charged.into());
-            return Err(Failure::Error(format!(
-                "agsh refused the call, and nothing was done: {error}. Try again later."
-            )));
-        }
+            Err(Failure::Error(format!("agsh refused the call, and nothing was done: {error}. Try again later.")))
+        })
+    }
 
+    /// Does a call's work, and logs its end.
+    async fn perform(
+        &self,
+        verb: &str,
+        prepared: Result<Prepared, Failure>,
+        mut ended: CallEnded,
+        redactor: &CallRedactor<'_>,
+        progress: Progress,
+        cancelled: impl Future<Output = ()>,
+    ) -> Result<(u64, Answer), Failure> {
+        let (run, id) = (&self.run, ended.call_id);
         let start = Instant::now();
         let result = match prepared {
             Ok(mut prepared) => {
@@ -153,7 +174,10 @@ impl Caller {
             }
             Err(Failure::Error(message) | Failure::Quoting { message, .. }) => ended.error = clip(message),
         }
-        log.append_eventually(run.event(Kind::CallEnded(ended)))
+        run.context
+            .services
+            .log
+            .append_eventually(run.event(Kind::CallEnded(ended)))
             .await
             .map_err(|error| Failure::Error(format!("the call was made, but its result is withheld: {error}")))?;
         Ok((id, result?))

@@ -46,7 +46,7 @@ pub(crate) fn is_about_a_staged_file(run: &Run, record: &Record, name: &[u8]) ->
         && (is_unnamed || is_temporary_name(last))
 }
 
-fn is_from_worker(run: &Run, record: &Record) -> bool {
+pub(crate) fn is_from_worker(run: &Run, record: &Record) -> bool {
     record.pid == run.record().worker.pid.cast_unsigned() || record.flags & Record::BY_WORKER != 0
 }
 
@@ -75,7 +75,7 @@ pub(crate) fn explain(run: &Run, record: &Record, name: &[u8], skip_rules: bool)
     let allowed = |Requester { process, call_id, command_pid, .. }, operation: &str, action, target, rule| {
         let operation = operation.into();
         let action = name_of(action).into();
-        KernelAllowed { process, operation, action, target, rule, call_id, command_pid, exec: None, would_deny: None }
+        KernelAllowed { process, operation, action, target, rule, call_id, command_pid, ..KernelAllowed::default() }
     };
     let denied = record.flags & Record::DENIED != 0;
     // A program's dynamic loader is opened for execution like the program, but is only mapped.

@@ -8,6 +8,7 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{self, Event, Intervention};
 use agsh_audit::{Change, Error};
 use agsh_base::error::{Context as _, Result};
+use agsh_base::sync::lock;
 use agsh_ipc::batch::{Answer, Batch, Counters, FromBroker, HookFault, Refused};
 use agsh_ipc::ending::{Ending, Reason};
 use agsh_ipc::limit::Limit;
@@ -108,6 +109,9 @@ pub(crate) async fn read(broker: &Arc<Broker>, batch: Batch, inherited: &[RunId]
     for &(id, ending) in &batch.ended {
         let Some(run) = broker.runs.get(id) else { continue };
         run.context.services.run_egress.close().await;
+        if let Some(cgroup_id) = run.record().cgroup_id {
+            lock(&broker.summarizer).forget_run(cgroup_id);
+        }
         add_ending(broker, &run, ending, &mut entry);
         ended.push(run);
     }
@@ -234,6 +238,9 @@ fn add_counters(broker: &Broker, run: &Run, counters: &Counters, entry: &mut Log
         if growth(limit.name(), total)? > 0 {
             hit.push(limit);
         }
+    }
+    if allowed > 0 {
+        lock(&broker.summarizer).note_loss();
     }
     if denied + allowed > 0 {
         run.context.observe(clock::since_boot(), Observation::DenialsLost(denied));

@@ -1,6 +1,7 @@
 //! Turns the records of the kernel's ring buffer into events, each exactly once.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -9,16 +10,18 @@ use agsh_api::proto::event::Kind;
 use agsh_api::proto::{Event, EventsLost, KernelDenied};
 use agsh_base::error::{Context as _, Result};
 use agsh_base::sync::lock;
+use agsh_base::text;
 use agsh_common::event::{Action, Record};
 use agsh_egress::Requester;
 use agsh_ipc::batch::RawEvent;
 use agsh_ipc::run::RunRecord;
+use agsh_summaries::{Burst, Bursts};
 use agsh_sys::clock;
 use agsh_verbs::Observation;
 use zerocopy::FromBytes as _;
 
 use crate::broker::Broker;
-use crate::explain::{Explained, explain, is_about_a_staged_file};
+use crate::explain::{Explained, explain, is_about_a_staged_file, is_from_worker};
 use crate::log_entry::{LogEntry, user_event};
 use crate::run::Run;
 use crate::{execs, marks};
@@ -46,6 +49,16 @@ pub(crate) fn add(
     let mut marked_ahead = BTreeMap::new();
     let mut run: Option<Arc<Run>> = None;
     let mut explain_time: BTreeMap<u32, Duration> = BTreeMap::new();
+    let mut timed_kind = |run: &Run, record: &Record, name: &[u8]| {
+        let spent = explain_time.entry(run.record().uid).or_default();
+        let start = Instant::now();
+        let explained = explain(run, record, name, *spent > EXPLAIN_TIME_PER_USER);
+        *spent += start.elapsed();
+        to_kind(run, record, explained)
+    };
+    let mut summarizer = lock(&broker.summarizer);
+    let mut bursts = Bursts::default();
+    let mut over_limit = BTreeMap::new();
     for raw in in_order.iter().chain(ahead).filter(|raw| raw.position > logged) {
         let Ok((record, name)) = Record::read_from_prefix(&raw.bytes) else { continue };
         let time_unix_nano = boot_unix_nano.saturating_add_unsigned(record.time_nanos);
@@ -55,11 +68,15 @@ pub(crate) fn add(
         }
         let of_record = |run: &RunRecord| run.cgroup_id == Some(record.cgroup_id());
         run = run.filter(|run| of_record(run.record())).or_else(|| broker.runs.find(of_record));
+        let is_in_order = summarizer.is_in_order(raw.position, raw.position > last.position);
+        let is_unlogged = |run: &&Arc<Run>| {
+            raw.position > run.logged_ahead.load(Ordering::Relaxed) && !run.is_end_logged.load(Ordering::Relaxed)
+        };
         // The enforcer's own probes belong to no run.
-        let Some(run) = &run else { continue };
-        if raw.position <= run.logged_ahead.load(Ordering::Relaxed) || run.is_end_logged.load(Ordering::Relaxed) {
+        let Some(run) = run.as_ref().filter(is_unlogged) else {
+            summarizer.pass_over(&record, name);
             continue;
-        }
+        };
         if raw.position > last.position {
             marked_ahead.insert(run.record().id, raw.position);
         }
@@ -67,20 +84,68 @@ pub(crate) fn add(
             lock(&run.execs).add_details(&record, name, &run.mounts);
             continue;
         }
-        if is_about_a_staged_file(run, &record, name) {
-            continue;
+        let change = summarizer.treat(&record, name, is_in_order && may_sum(run, &record));
+        let mut is_admitted = || {
+            let is_admitted = summarizer.admits(&record);
+            if !is_admitted {
+                over_limit.entry(run.record().id).or_insert_with(|| (Arc::clone(run), 0)).1 += 1;
+            }
+            is_admitted
+        };
+        match change {
+            _ if is_about_a_staged_file(run, &record, name) => {}
+            Some(change) => bursts.add(&record, name, change, || {
+                is_admitted().then(|| {
+                    // This keeps the burst's place among the events.
+                    entry.events.push(Event { time_unix_nano, ..run.event(lost_allowed(1)) });
+                    (Arc::clone(run), entry.events.len() - 1)
+                })
+            }),
+            None if is_admitted() => {
+                bursts.interrupt(&record, name);
+                let kind = timed_kind(run, &record, name);
+                entry.events.extend(kind.map(|kind| Event { time_unix_nano, ..run.event(kind) }));
+            }
+            None => {}
         }
-        let spent = explain_time.entry(run.record().uid).or_default();
-        let start = Instant::now();
-        let explained = explain(run, &record, name, *spent > EXPLAIN_TIME_PER_USER);
-        *spent += start.elapsed();
-        let Some(kind) = to_kind(run, &record, explained) else { continue };
-        entry.events.push(Event { time_unix_nano, ..run.event(kind) });
     }
+    for (burst, (run, index)) in bursts.into_vec() {
+        let (record, name) = burst.record();
+        if let Some(kind) = timed_kind(&run, &record, name) {
+            entry.events[index].kind = Some(with_summary(kind, &burst, broker, &run));
+        }
+    }
+    entry.events.extend(over_limit.into_values().map(|(run, count)| run.event(lost_allowed(count))));
     for (id, position) in marked_ahead {
         entry.marks.push((marks::of_run(id, marks::AHEAD), Some(position)));
     }
     Ok(())
+}
+
+/// Whether a change may go into a summary. Those of the verbs are few, and each says what an agent meant to do.
+fn may_sum(run: &Run, record: &Record) -> bool {
+    let sealed = &run.record().sealed;
+    sealed.recording.is_none()
+        && sealed.observing.is_none()
+        && !is_from_worker(run, record)
+        && run.mounts.is_local(record.detail)
+}
+
+fn with_summary(mut kind: Kind, burst: &Burst<'_>, broker: &Broker, run: &Run) -> Kind {
+    if let Kind::KernelAllowed(allowed) = &mut kind
+        && !burst.is_single()
+    {
+        let in_workspace = Path::new(&allowed.target).strip_prefix(&run.record().sealed.workspace).ok();
+        let is_redacted = broker.redactor.path_test(run.record());
+        let is_secret = |inside: &[u8]| is_redacted(format!("{}/{}", allowed.target, text::from_bytes(inside)));
+        allowed.summary = Some(burst.summary(in_workspace, is_secret).into());
+        allowed.action = "summary".into();
+    }
+    kind
+}
+
+fn lost_allowed(allowed: u64) -> Kind {
+    Kind::EventsLost(EventsLost { denied: 0, allowed })
 }
 
 /// Also tells the run's calls of a denial.
@@ -119,7 +184,6 @@ fn to_kind(run: &Run, record: &Record, explained: Option<Explained>) -> Option<K
 
 /// Returns the event of an exec outside a run, after one for any that the kernel has dropped before it.
 fn outside_events(record: &Record, name: &[u8]) -> impl Iterator<Item = Event> {
-    let lost = (record.origin != 0)
-        .then(|| user_event(0, Kind::EventsLost(EventsLost { denied: 0, allowed: record.origin.into() })));
+    let lost = (record.origin != 0).then(|| user_event(0, lost_allowed(record.origin.into())));
     lost.into_iter().chain(execs::outside(record, name).map(|exec| user_event(record.detail, Kind::ExecOutside(exec))))
 }

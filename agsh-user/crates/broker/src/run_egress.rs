@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
-use agsh_api::async_wire;
+use agsh_api::async_socket::Socket;
 use agsh_api::proto::Denial;
 use agsh_api::proto::event::Kind;
 use agsh_audit::Log;
@@ -18,7 +18,7 @@ use agsh_jobs::job::Job;
 use agsh_policy::{Decision, Evaluator};
 use agsh_sys::clock;
 use agsh_verbs::{ANY_ORIGIN, Observation, Refusal};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::TcpStream;
 
 use crate::broker::Broker;
 use crate::enforcer_client::EnforcerClient;
@@ -60,8 +60,7 @@ pub(crate) fn serve(broker: &Broker, run: &Run) {
     let mut runs_restored = broker.runs_restored.subscribe();
     tokio::spawn(async move {
         let _ = runs_restored.wait_for(|&restored| restored).await;
-        let borrow =
-            async { async_wire::receive_with_async::<()>(&mut UnixStream::connect(gateway_socket).await?).await };
+        let borrow = async { Socket::connect(&gateway_socket).await?.receive_with::<()>().await };
         // A worker that does not answer means that the run is over, which is no error.
         let Ok(((), sockets)) = borrow.await else { return };
         if let Err(error) = run_egress.serve(sockets) {

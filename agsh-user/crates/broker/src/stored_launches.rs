@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
+use agsh_api::async_socket::Socket;
 use agsh_api::async_wire;
 use agsh_api::proto::Terms;
 use agsh_base::error::{Context as _, Error, Result};
@@ -77,11 +78,10 @@ impl LaunchClient {
 
     async fn send(&self, request: &Request) -> Result<(Reply, Vec<OwnedFd>)> {
         let asked = async {
-            let mut enforcer = UnixStream::connect(&self.socket).await?;
-            async_wire::send_async(&mut enforcer, request).await?;
+            let enforcer = Socket::connect(&self.socket).await?;
+            enforcer.send(request).await?;
             loop {
-                let answer =
-                    tokio::time::timeout(SILENCE_TIMEOUT, async_wire::receive_with_async(&mut enforcer)).await??;
+                let answer = tokio::time::timeout(SILENCE_TIMEOUT, enforcer.receive_with()).await??;
                 if !matches!(answer.0, Reply::Heartbeat) {
                     return std::io::Result::Ok(answer);
                 }

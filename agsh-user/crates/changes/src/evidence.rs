@@ -19,6 +19,16 @@ pub struct Evidence {
     pub connections: Vec<Connection>,
 }
 
+impl Evidence {
+    /// Adds the files that a summary names by their fingerprints. `directory` is the summary as an event.
+    pub fn add_summary(&mut self, directory: &FileEvent, changed: &[u32], moved: &[u32]) {
+        for (fingerprints, is_rename) in [(changed, false), (moved, true)] {
+            let file = |&fingerprint| FileEvent { fingerprint: Some(fingerprint), is_rename, ..directory.clone() };
+            self.files.extend(fingerprints.iter().map(file));
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Member {
     pub id: String,
@@ -39,10 +49,13 @@ pub struct Source {
 }
 
 /// The kernel allowed a change to a file.
+#[derive(Clone)]
 pub struct FileEvent {
     pub time: i64,
     /// As `agsh_base::text::from_os` writes it.
     pub path: String,
+    /// If the event is a summary, `path` is its directory, and this stands for the rest of the file's path.
+    pub fingerprint: Option<u32>,
     /// A rename also changes all that is beneath the path.
     pub is_rename: bool,
     /// After a hard link, the file can be changed under another name.

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use agsh_base::text;
+use agsh_jobs::changes::fingerprint;
 
 use crate::evidence::{Connection, Evidence, FileEvent, Member, Source};
 use crate::journal::{Call, Change, Checkpoint, Header, Journal, Line, NotKept, OWN_COMMAND};
@@ -70,9 +71,15 @@ impl History {
         history.add_children(&checkpoints);
         files.sort_by_key(|event| event.time);
         let by_id = history.calls.iter().enumerate().map(|(index, span)| (span.call.id.clone(), index)).collect();
-        let mut events = Events { of_paths: HashMap::new(), calls: by_id, commands: HashMap::new() };
+        let mut events =
+            Events { of_paths: HashMap::new(), in_summaries: HashMap::new(), calls: by_id, commands: HashMap::new() };
         for event in &files {
-            events.of_paths.entry(event.path.as_str()).or_default().push(event);
+            let path = event.path.as_str();
+            let same_file = match event.fingerprint {
+                Some(fingerprint) => events.in_summaries.entry(path).or_default().entry(fingerprint).or_default(),
+                None => events.of_paths.entry(path).or_default(),
+            };
+            same_file.push(event);
         }
         for (index, span) in history.calls.iter().enumerate().filter(|(_, span)| span.call.pid != 0) {
             events.commands.entry(span.call.pid).or_default().push(index);
@@ -243,6 +250,8 @@ pub(crate) fn call_name(top: &str, run: &str, call_id: impl std::fmt::Display) -
 /// The kernel's events, and the calls' indexes.
 struct Events<'a> {
     of_paths: HashMap<&'a str, Vec<&'a FileEvent>>,
+    /// By the summary's directory, and then by fingerprint.
+    in_summaries: HashMap<&'a str, HashMap<u32, Vec<&'a FileEvent>>>,
     calls: HashMap<String, usize>,
     commands: HashMap<u32, Vec<usize>>,
 }
@@ -256,15 +265,23 @@ impl Events<'_> {
 
     /// Returns the last event up to `time` that names `path`, or renames a directory above it.
     fn last(&self, path: &Path, time: i64) -> Option<&FileEvent> {
-        let last_at = |named: &Path| {
-            let events = self.of_paths.get(text::from_os(named).as_str())?;
-            let earlier = &events[..events.partition_point(|event| event.time <= time)];
-            earlier.iter().rev().find(|event| event.is_rename || named == path).copied()
-        };
         if self.of_paths.is_empty() {
-            None
-        } else {
-            path.ancestors().filter_map(last_at).max_by_key(|event| event.time)
+            return None;
         }
+        let mut candidates = Vec::new();
+        for (depth, above) in path.ancestors().enumerate() {
+            let text = text::from_os(above);
+            candidates.extend(self.of_paths.get(text.as_str()).map(|events| (events, depth == 0)));
+            let Some(summarized) = self.in_summaries.get(text.as_str()) else { continue };
+            for named in path.ancestors().take(depth) {
+                let inside = named.strip_prefix(above).unwrap_or(named).as_os_str().as_encoded_bytes();
+                candidates.extend(summarized.get(&fingerprint(inside)).map(|events| (events, named == path)));
+            }
+        }
+        let latest = candidates.into_iter().filter_map(|(events, names_path)| {
+            let earlier = &events[..events.partition_point(|event| event.time <= time)];
+            earlier.iter().rev().find(|event| event.is_rename || names_path).copied()
+        });
+        latest.max_by_key(|event| event.time)
     }
 }

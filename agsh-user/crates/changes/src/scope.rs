@@ -4,28 +4,13 @@ use std::ffi::OsStr;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
+use agsh_jobs::changes::REBUILDABLE;
 use nix::fcntl::AtFlags;
 use nix::sys::stat::fstatat;
 use serde::{Deserialize, Serialize};
 
 use crate::state::{path_text, path_texts};
 
-/// Directories that hold only what a tool installs or derives.
-const REBUILDABLE: [&str; 13] = [
-    "node_modules",
-    "__pycache__",
-    ".mypy_cache",
-    ".pytest_cache",
-    ".ruff_cache",
-    ".tox",
-    ".nox",
-    ".gradle",
-    ".next",
-    ".nuxt",
-    ".turbo",
-    ".svelte-kit",
-    ".parcel-cache",
-];
 /// Directories that are rebuildable if they have one of the markers. A marker alone is not enough, since a run could
 /// put one into any directory, to keep it out of the store in the next run.
 const REBUILDABLE_IF_MARKED: [(&str, &[&str]); 4] = [

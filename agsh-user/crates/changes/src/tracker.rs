@@ -45,6 +45,7 @@ pub(crate) struct Tracker {
     /// `None` if the host's limits on inotify are too low. Each checkpoint then scans the tree.
     watcher: Option<Watcher>,
     dirty: BTreeMap<PathBuf, Depth>,
+
     /// See [`Change::since`].
     idle_at: HashMap<PathBuf, i64>,
     /// The directories that have become impossible to list since the start.

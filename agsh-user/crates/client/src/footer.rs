@@ -16,6 +16,7 @@ use agsh_ipc::limit::Limit;
 use agsh_ipc::run::RunId;
 use agsh_launch::Ended;
 use agsh_policy::NO_RULE;
+use tonic::transport::Channel;
 
 use crate::connection;
 
@@ -114,31 +115,44 @@ impl Footer {
 
     async fn read(&mut self, home: &Home, run: RunId, wants_programs: bool, is_observing: bool) -> anyhow::Result<()> {
         let mut audit = AuditClient::new(connection::connect_if_running(home).await?);
-        // Query each group of kinds separately, so that a flood of denials cannot crowd out how the run ended.
-        let groups = [
-            &["limit_hit", "run_ended", "server_changed"][..],
+        let groups: [&[&str]; 4] = [
+            &["limit_hit", "run_ended", "server_changed"],
             &["kernel_denied"],
             &["name_lookup", "http_request"],
             &["http_response"],
         ];
-        let groups =
-            groups.into_iter().chain(wants_programs.then_some(&["kernel_allowed"][..])).map(|kinds| (kinds, false));
-        for (kinds, denied) in groups.chain(is_observing.then_some((&["kernel_allowed"][..], true))) {
-            let request = TailRequest {
-                denied,
-                run_id: run.to_string(),
-                kinds: kinds.iter().map(ToString::to_string).collect(),
-                ..TailRequest::default()
-            };
-            let mut events = audit.tail(request).await?.into_inner();
-            for _ in 0..MAX_READ {
-                let Some(event) = events.message().await? else { break };
-                if let Some(kind) = event.kind {
-                    self.add_event(kind);
-                }
+        // After a flood each group of kinds gets a query of its own, so that denials cannot crowd out how the run ended.
+        if !self.read_kinds(&mut audit, run, &groups.concat(), false).await? {
+            for kinds in groups {
+                self.read_kinds(&mut audit, run, kinds, false).await?;
+            }
+        }
+        for (is_wanted, denied) in [(wants_programs, false), (is_observing, true)] {
+            if is_wanted {
+                self.read_kinds(&mut audit, run, &["kernel_allowed"], denied).await?;
             }
         }
         Ok(())
+    }
+
+    /// Returns whether it has read all such events.
+    async fn read_kinds(
+        &mut self,
+        audit: &mut AuditClient<Channel>,
+        run: RunId,
+        kinds: &[&str],
+        denied: bool,
+    ) -> anyhow::Result<bool> {
+        let kinds = kinds.iter().map(ToString::to_string).collect();
+        let request = TailRequest { denied, run_id: run.to_string(), kinds, ..TailRequest::default() };
+        let mut events = audit.tail(request).await?.into_inner();
+        for _ in 0..MAX_READ {
+            let Some(event) = events.message().await? else { return Ok(true) };
+            if let Some(kind) = event.kind {
+                self.add_event(kind);
+            }
+        }
+        Ok(false)
     }
 
     fn add_event(&mut self, kind: Kind) {

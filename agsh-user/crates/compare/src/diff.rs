@@ -61,11 +61,12 @@ pub fn diff(a: &RunHistory, b: &RunHistory) -> Result<Diff, Error> {
         kernel: a.has_kernel_events() && b.has_kernel_events(),
         reads: a.has_reads() && b.has_reads(),
     };
-    let effects_of = |history: &RunHistory| -> Result<Lines, Error> {
-        let sealed = canonical::parse(&history.started.manifest, None)?;
-        Ok(effects::all(history, &sealed, coverage).into_iter().map(|(text, seq)| (text, Some(seq))).collect())
+    let effects_of = |history: &RunHistory| {
+        canonical::parse(&history.started.manifest, None).map(|sealed| effects::all(history, &sealed, coverage))
     };
-    let mut effects = one_sided("effect", [effects_of(a)?, effects_of(b)?]);
+    let effects = effects::merge_summed([effects_of(a)?, effects_of(b)?]);
+    let mut effects =
+        one_sided("effect", effects.map(|it| it.into_iter().map(|(text, seq)| (text, Some(seq))).collect()));
     // Sequence numbers of two runs are not comparable, so effects are sorted by their event's index in its own run.
     let position_of = |history: &RunHistory, side: &Option<Side>| {
         side.as_ref().map(|side| history.events.partition_point(|event| Some(event.seq) < side.seq))

@@ -12,6 +12,9 @@ use agsh_policy::SealedManifest;
 use crate::history::RunHistory;
 use crate::temp_names::temp_name_glob;
 
+/// How the description of a summary's effect starts.
+const SUMMED: &str = "change ";
+
 /// Which kinds of events the log has for both of the compared runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Coverage {
@@ -45,6 +48,7 @@ pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Cover
                     _ if is_ephemeral && !is_exec => continue,
                     ("read", _) | (_, "map_executable") | ("unix", "send") if !coverage.reads => continue,
                     (_, "map_executable") => format!("map {}", place(&allowed.target)),
+                    (_, "summary") => format!("{SUMMED}{}/**", place(&allowed.target)),
                     (_, "remove" | "rename") => format!("remove {}", place(&allowed.target)),
                     (operation, _) => format!("{operation} {}", place(&allowed.target)),
                 }
@@ -65,6 +69,26 @@ pub(crate) fn all(history: &RunHistory, sealed: &SealedManifest, coverage: Cover
         }
     }
     effects
+}
+
+/// Makes one effect of all changes in a directory for which either run has a summary. Which of those changes have an
+/// event of their own depends on timing.
+pub(crate) fn merge_summed(runs: [BTreeMap<String, u64>; 2]) -> [BTreeMap<String, u64>; 2] {
+    let directory = |effect: &String| Some(effect.strip_prefix(SUMMED)?.strip_suffix("**")?.to_owned());
+    let summed: BTreeSet<String> = runs.iter().flat_map(BTreeMap::keys).filter_map(directory).collect();
+    let as_summary = |effect: &str| {
+        let path = ["write ", "remove ", SUMMED].iter().find_map(|verb| effect.strip_prefix(verb))?;
+        let above = path.match_indices('/').map(|(at, _)| &path[..=at]).find(|above| summed.contains(*above))?;
+        Some(format!("{SUMMED}{above}**"))
+    };
+    runs.map(|effects| {
+        let mut merged = BTreeMap::new();
+        for (effect, seq) in effects {
+            let first = merged.entry(as_summary(&effect).unwrap_or(effect)).or_insert(seq);
+            *first = seq.min(*first);
+        }
+        merged
+    })
 }
 
 /// Replaces the parts of a target that differ from run to run, process ids and temporary names, with wildcards.

@@ -56,9 +56,13 @@ impl RunHistory {
         self.has_kernel_events() && !self.started.recording.is_empty()
     }
 
-    /// Whether no event has been pruned or lost.
+    /// Whether no event has been pruned, lost or summed up.
     pub fn is_whole(&self) -> bool {
-        !self.is_pruned && !self.kinds().any(|(_, kind)| matches!(kind, Kind::EventsLost(_)))
+        !self.is_pruned && !self.kinds().any(|(_, kind)| matches!(kind, Kind::EventsLost(_))) && !self.has_summaries()
+    }
+
+    fn has_summaries(&self) -> bool {
+        self.kinds().any(|(_, kind)| matches!(kind, Kind::KernelAllowed(allowed) if allowed.summary.is_some()))
     }
 
     /// Returns a message for each reason why the events may be incomplete.
@@ -74,6 +78,9 @@ impl RunHistory {
         }
         if lost > 0 {
             gaps.push(format!("{lost} events of run {run} were lost"));
+        }
+        if self.has_summaries() {
+            gaps.push(format!("the log only sums up some changes of run {run}; with --record it names each file"));
         }
         if !self.kinds().any(|(_, kind)| matches!(kind, Kind::RunEnded(_))) {
             gaps.push(format!("run {run} has no end in the log"));

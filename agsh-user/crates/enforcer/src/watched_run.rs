@@ -18,6 +18,7 @@ use agsh_ipc::limit::Limit;
 use agsh_ipc::run::{RunRecord, Tier};
 use agsh_sys::process::PidFd;
 use agsh_sys::wire;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::Signal;
 use nix::sys::statvfs::fstatvfs;
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
@@ -25,6 +26,9 @@ use zerocopy::{FromZeros as _, IntoBytes as _};
 
 use crate::live_runs::{self, LiveRuns};
 use crate::{pause, runtime};
+
+/// How long the connection of an ended run is kept for its caller to hang up.
+const HANGUP_MILLIS: u16 = 500;
 
 pub(crate) struct WatchedRun {
     pub record: Arc<RunRecord>,
@@ -221,8 +225,12 @@ impl WatchedRun {
         }
         live.remove(&self.record.id);
         drop(live);
-        if let Some(caller) = &self.caller {
-            let _ = wire::send(&lock(caller), &Reply::Ended);
+        if let Some(caller) = self.caller {
+            let _ = wire::send(&lock(&caller), &Reply::Ended);
+            // The caller leaves a descriptor in the socket that is slow to close, so that it need not wait for that.
+            if let Some(connection) = Arc::into_inner(caller) {
+                let _ = poll(&mut [PollFd::new(lock(&connection).as_fd(), PollFlags::empty())], HANGUP_MILLIS);
+            }
         }
     }
 }

@@ -22,11 +22,13 @@ const MAX_OUTPUT_BYTES: u64 = 128 << 20;
 /// a commit's parents.
 const SETTINGS: [&str; 4] =
     ["core.commitGraph=false", "core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
-const VARIABLES: [(&str, &str); 4] = [
+const VARIABLES: [(&str, &str); 5] = [
     ("GIT_CONFIG_NOSYSTEM", "1"),
     ("GIT_CONFIG_GLOBAL", "/dev/null"),
     ("GIT_NO_LAZY_FETCH", "1"),
     ("GIT_NO_REPLACE_OBJECTS", "1"),
+    // Before 2.34, git would not list a ref whose object is missing.
+    ("GIT_REF_PARANOIA", "1"),
 ];
 
 pub struct Git {

@@ -10,20 +10,21 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use agsh_base::atomic_file::{load, store};
+use agsh_base::atomic_file::{load, store, store_without_sync};
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_policy::Repository;
 use serde::{Deserialize, Serialize};
 
 use crate::command::Git;
-use crate::config;
 use crate::files::read_small;
 use crate::markers::MADE_BY_A_RUN;
+use crate::{config, ref_files};
 
 const FORMAT: u32 = 1;
 const DIRECTORY: &str = "agsh";
 const SNAPSHOT_PREFIX: &str = "before-";
 const MADE_BY_RUNS: &str = "made-by-runs.json";
+const KNOWN_TIPS: &str = "tips.json";
 /// The most commits that one run may add. Beyond that the run's snapshot is kept, so that none of its commits is
 /// trusted.
 const MAX_COMMITS: usize = 1_000_000;
@@ -35,6 +36,13 @@ struct Snapshot {
     /// The content of the main `HEAD`, saved for repair. Without a valid `HEAD`, git does not recognize the repository.
     head: String,
     /// The object id of each ref, each detached worktree `HEAD` and each stash, by name.
+    tips: BTreeMap<String, String>,
+}
+
+/// What git has listed last. It holds for as long as the files have this fingerprint.
+#[derive(Default, Serialize, Deserialize)]
+struct KnownTips {
+    fingerprint: String,
     tips: BTreeMap<String, String>,
 }
 
@@ -128,7 +136,27 @@ fn is_made_by_a_run(repository: &Repository) -> bool {
     entries.is_none_or(|entries| entries.iter().any(|entry| entry.key == MADE_BY_A_RUN.as_bytes()))
 }
 
+/// Returns the tips. Most runs move no ref, and then git is not started.
 fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
+    let path = directory(&git.repository).join(KNOWN_TIPS);
+    let before = ref_files::fingerprint(&git.repository);
+    if let Ok(known) = load::<KnownTips>(&path, FORMAT)
+        && before.as_ref() == Some(&known.fingerprint)
+    {
+        return Ok(known.tips);
+    }
+    let (tips, is_whole) = list_tips(git)?;
+    // A missing object can turn up without any change to the refs.
+    if let Some(fingerprint) =
+        ref_files::fingerprint(&git.repository).filter(|after| is_whole && before.as_ref() == Some(after))
+    {
+        let _ = store_without_sync(&path, FORMAT, &KnownTips { fingerprint, tips: tips.clone() });
+    }
+    Ok(tips)
+}
+
+/// Asks git for the tips. Also returns whether each ref had its object.
+fn list_tips(git: &Git) -> Result<(BTreeMap<String, String>, bool)> {
     let git_dir = &git.repository.git_dir;
     let mut tips = BTreeMap::new();
     for line in git.lines(&["for-each-ref", "--format=%(objectname) %(refname)"], "")? {
@@ -151,7 +179,7 @@ fn tips(git: &Git) -> Result<BTreeMap<String, String>> {
     let missing = git.lines(&["cat-file", "--batch-check=%(objectname)", "--buffer"], &ids)?;
     let missing: HashSet<&str> = missing.iter().filter_map(|line| line.strip_suffix(" missing")).collect();
     tips.retain(|_, id| !missing.contains(id.as_str()));
-    Ok(tips)
+    Ok((tips, missing.is_empty()))
 }
 
 fn detached_head(own_dir: &Path) -> Option<String> {

@@ -7,4 +7,5 @@ pub mod files;
 pub mod history;
 pub mod markers;
 pub mod objects;
+mod ref_files;
 pub mod repository;

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use agsh_base::binary::Binary;
 use agsh_base::home::Home;
+use agsh_base::sync::lock;
 use agsh_common::outside::Outside;
 use agsh_policy::error::Error;
 use agsh_policy::links::Links;
@@ -157,9 +158,9 @@ impl Host {
         validate::check_path("the user's home directory", &user_home)?;
         let floor =
             self.floor(&PathVariables { workspace: &sealed.workspace, home: &user_home, git_dir: None }, home)?;
-        for list in floor.into_iter().chain(groups::lists(&sealed.workspace, &user_home)?) {
-            if !sealed.lists.iter().any(|held| denies_at_least(held, &list)) {
-                sealed.lists.push(list);
+        for list in floor.iter().chain(guards(&sealed.workspace, &user_home)?.iter()) {
+            if !sealed.lists.iter().any(|held| denies_at_least(held, list)) {
+                sealed.lists.push(list.clone());
             }
         }
         self.apply_ceiling(sealed, &user_home, home)
@@ -275,6 +276,18 @@ fn built_in() -> Result<&'static (Source, HostFile), Error> {
     let source = Source::new("policies/host.toml".into(), BUILT_IN);
     let file = source.host()?;
     Ok(READ.get_or_init(|| (source, file)))
+}
+
+/// Returns [`groups::lists`], which depends only on the two paths. Consecutive runs mostly have the same.
+fn guards(workspace: &Path, home: &Path) -> Result<Arc<Vec<List>>, Error> {
+    type Latest = (PathBuf, PathBuf, Arc<Vec<List>>);
+    static LATEST: Mutex<Option<Latest>> = Mutex::new(None);
+    if let Some((.., lists)) = lock(&LATEST).as_ref().filter(|latest| latest.0 == workspace && latest.1 == home) {
+        return Ok(lists.clone());
+    }
+    let lists = Arc::new(groups::lists(workspace, home)?);
+    *lock(&LATEST) = Some((workspace.into(), home.into(), lists.clone()));
+    Ok(lists)
 }
 
 fn cli_path() -> Result<PathBuf, Error> {

@@ -92,3 +92,25 @@ pub struct LeftAlone {
     pub path: String,
     pub why: String,
 }
+
+/// Directories that hold only what a tool installs or derives.
+pub const REBUILDABLE: [&str; 13] = [
+    "node_modules",
+    "__pycache__",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".tox",
+    ".nox",
+    ".gradle",
+    ".next",
+    ".nuxt",
+    ".turbo",
+    ".svelte-kit",
+    ".parcel-cache",
+];
+
+/// Returns the number by which a summary in the log names a path. `inside` starts at the summary's directory.
+pub fn fingerprint(inside: &[u8]) -> u32 {
+    crc32fast::hash(inside)
+}

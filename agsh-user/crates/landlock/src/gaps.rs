@@ -35,11 +35,12 @@ struct Gaps(Vec<String>);
 pub fn list(
     abi: ABI,
     sealed: &SealedManifest,
+    rules: &[PathRule],
     granted: &Granted,
     ports: &Ports,
     mounted: &nix::Result<Mounted>,
 ) -> Vec<String> {
-    let rules: Vec<_> = sealed.path_rules().filter(|rule| !rule.is_carve_out).collect();
+    let rules: Vec<_> = rules.iter().filter(|rule| !rule.is_carve_out).collect();
     let mut gaps = Gaps::default();
     if let Err(errno) = mounted {
         gaps.add(&format!("{NO_NAMESPACE} ({}), so no mount holds a deny or a guard", errno.desc()));
@@ -55,11 +56,11 @@ pub fn list(
 }
 
 impl Gaps {
-    fn check_denies(&mut self, rules: &[PathRule], granted: &Granted, mounted: Option<&Mounted>) {
+    fn check_denies(&mut self, rules: &[&PathRule], granted: &Granted, mounted: Option<&Mounted>) {
         let mut unenforced = Vec::new();
         let mut partly_enforced = Vec::new();
         let mut has_mounts_in_grants = false;
-        for rule in rules.iter().filter(|rule| granted.trees.iter().any(|tree| is_overridden_by(rule, tree))) {
+        for rule in rules.iter().filter(|rule| is_overridden(rule, &granted.trees)) {
             let Some(mounted) = mounted else {
                 unenforced.push(cite(rule));
                 continue;
@@ -164,7 +165,7 @@ impl Gaps {
         }
     }
 
-    fn check_unix_sockets(&mut self, abi: ABI, rules: &[PathRule], has_mounts: bool) {
+    fn check_unix_sockets(&mut self, abi: ABI, rules: &[&PathRule], has_mounts: bool) {
         if abi < ABI::V9 {
             let which = if abi < ABI::V6 { "by path or abstract name" } else { "by path" };
             let denied = if has_mounts {
@@ -175,7 +176,7 @@ impl Gaps {
             self.add(&format!("net.unix: the run can reach any Unix socket {which}, {denied}"));
         }
         if abi >= ABI::V6 {
-            let named = rules.iter().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
+            let named = rules.iter().copied().filter(|rule| rule.kind == Kind::Unix && rule.is_abstract());
             self.add_combined(named.map(cite), "not granted, since one abstract socket cannot be told from another");
         }
     }
@@ -254,19 +255,20 @@ fn denied_right(kind: Kind) -> Rights {
     }
 }
 
-/// Whether `rule` denies, somewhere beneath `tree`, a right that Landlock grants on the whole tree.
-fn is_overridden_by(rule: &PathRule, tree: &Tree) -> bool {
+/// Whether `rule` denies, somewhere beneath one of `trees`, a right that Landlock grants on that whole tree.
+fn is_overridden(rule: &PathRule, trees: &[Tree]) -> bool {
     let taken = if rule.kind == Kind::Deny { Rights::ALL } else { denied_right(rule.kind) };
-    // Two cases do not count. The floor's `**` rules protect files that outlast the run, which scratch files do not,
-    // and users do not choose the names in /dev/pts.
-    let exempt = tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
-    !exempt
-        && tree.rights.intersects(taken)
-        && (rule.reaches_beneath(&tree.path) || tree.is_scratch && rule.covers(&tree.path))
+    trees.iter().filter(|tree| tree.rights.intersects(taken)).any(|tree| {
+        // Two cases do not count. The floor's `**` rules protect files that outlast the run, which scratch files do
+        // not, and users do not choose the names in /dev/pts.
+        let is_exempt =
+            || tree.is_scratch && rule.is_from_host && rule.has_any_depth() || tree.path == Path::new("/dev/pts");
+        (rule.reaches_beneath(&tree.path) || tree.is_scratch && rule.covers(&tree.path)) && !is_exempt()
+    })
 }
 
 fn cite(rule: &PathRule) -> Citation {
-    (rule.origin.clone(), rule.display.clone())
+    (rule.origin.to_string(), rule.display.to_string())
 }
 
 /// Formats `rules` as one citation for each manifest file.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_base::error::{Error, Result};
 use agsh_common::rights::Rights;
+use agsh_policy::links::Links;
 use agsh_policy::{Evaluator, Kind, PathRule};
 
 use crate::paths::MAX_ENTRIES;
@@ -50,9 +51,15 @@ pub struct RestrictingMounts(BTreeSet<(MountRestriction, PathBuf)>);
 impl RestrictingMounts {
     /// Finds the mounts for a manifest. It reads the files that the manifest names, so it must be called as the run's
     /// user.
-    pub fn find(evaluator: &Evaluator) -> Result<Self> {
-        let rules: Vec<_> = evaluator.sealed().path_rules().filter(|rule| !rule.is_abstract()).collect();
-        let mut finder = Finder { evaluator, rules: &rules, entries_left: MAX_ENTRIES, covers: Self::default() };
+    pub fn find(evaluator: &Evaluator, rules: &[PathRule]) -> Result<Self> {
+        let rules: Vec<_> = rules.iter().filter(|rule| !rule.is_abstract()).collect();
+        let mut finder = Finder {
+            evaluator,
+            rules: &rules,
+            entries_left: MAX_ENTRIES,
+            links: Links::default(),
+            covers: Self::default(),
+        };
         // Sorted order puts each directory before its contents, so that one mount can cover them all.
         let mut pending = finder.candidates()?;
         while let Some(path) = pending.pop_first() {
@@ -76,15 +83,16 @@ impl RestrictingMounts {
 
 struct Finder<'a> {
     evaluator: &'a Evaluator,
-    rules: &'a [PathRule],
+    rules: &'a [&'a PathRule],
     entries_left: usize,
+    links: Links,
     covers: RestrictingMounts,
 }
 
 impl Finder<'_> {
     /// Returns the paths that some rule may restrict. The evaluator decides later whether each really is restricted.
     fn candidates(&mut self) -> Result<BTreeSet<PathBuf>> {
-        let mut found = BTreeSet::new();
+        let mut found = Vec::new();
         let restricts = |rule: &&PathRule| {
             if rule.is_carve_out { rule.kind == Kind::Write } else { MountRestriction::of(rule.kind).is_some() }
         };
@@ -92,15 +100,17 @@ impl Finder<'_> {
         let is_lockable = |rule: &&PathRule| rule.prefix.ends_with("refs/agsh");
         // Rules with `**` are skipped, since they would need a walk of the whole tree. Sealing has already walked the
         // workspace, and its findings are added below.
-        for rule in self.rules.iter().filter(restricts).filter(|rule| !rule.has_any_depth() && !is_lockable(rule)) {
+        for rule in
+            self.rules.iter().copied().filter(restricts).filter(|rule| !rule.has_any_depth() && !is_lockable(rule))
+        {
             let mut pending = vec![rule.prefix.clone()];
             while let Some(path) = pending.pop() {
                 if rule.covers(&path) {
-                    found.insert(path);
+                    found.push(path);
                 } else if rule.reaches_beneath(&path) {
                     pending.extend(self.list(&path)?);
                     if rule.covers(&path.join(ANY_NAME)) {
-                        found.insert(path);
+                        found.push(path);
                     }
                 }
             }
@@ -109,7 +119,8 @@ impl Finder<'_> {
             // The parent is a candidate too, since the rule may cover every name in it.
             found.extend(path.ancestors().take(2).map(PathBuf::from));
         }
-        Ok(found)
+        // Most of the guarded paths do not exist, and comparing paths is slow.
+        Ok(found.into_iter().filter(|path| self.links.may_exist(path)).collect())
     }
 
     /// Adds the mounts that `path` needs. If it is a directory with an exception inside, returns its entries, which

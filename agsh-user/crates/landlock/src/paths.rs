@@ -1,7 +1,7 @@
 //! Turns path grants into Landlock rules. Each Landlock rule applies to one existing file, or to one directory tree.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::path::{Path, PathBuf};
 
 use agsh_base::error::{Context as _, Error, Result};
@@ -65,22 +65,23 @@ struct Builder<'a> {
     granted: Granted,
 }
 
-/// Adds the manifest's path grants to `ruleset`. `temporary` is the directory that substitutes for `/tmp`.
+/// Adds the manifest's path grants to `ruleset`. `rules` are its path rules, and `temporary` is the directory that
+/// substitutes for `/tmp`.
 pub fn grant(
     ruleset: &mut RulesetCreated,
     abi: ABI,
     evaluator: &Evaluator,
+    rules: &[PathRule],
     temporary: &Path,
     has_own_shared_memory: bool,
 ) -> Result<Granted> {
-    let rules: Vec<_> = evaluator.sealed().path_rules().collect();
     let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let mut builder = Builder {
         ruleset,
         abi,
         evaluator,
         temporary,
-        rules: &rules,
+        rules,
         has_own_shared_memory,
         own_cgroups,
         entries_left: MAX_ENTRIES,
@@ -91,7 +92,7 @@ pub fn grant(
     }
     for path in LOADERS.iter().filter_map(|loader| fs::canonicalize(loader).ok()) {
         if evaluator.decide(&Access::Path { path: path.clone(), need: Rights::MAP }).allowed {
-            builder.add(&path, |_| AccessFs::Execute | AccessFs::ReadFile)?;
+            builder.add(&path, AccessFs::Execute | AccessFs::ReadFile)?;
         }
     }
     Ok(builder.granted)
@@ -142,7 +143,7 @@ impl Builder<'_> {
         if rule.kind == Kind::Listing {
             self.granted.listed.push(rule.clone());
             let access = access_for(self.allowed_rights(prefix, rights, true)) & AccessFs::ReadDir;
-            self.add(prefix, |_| access)?;
+            self.add(prefix, access)?;
             return Ok(());
         }
         let sealed = self.evaluator.sealed();
@@ -155,7 +156,7 @@ impl Builder<'_> {
         if rule.kind == Kind::Unix && rule.is_from_host {
             // The agent door's socket is recreated when the services restart, so its directory is granted. The
             // directory holds nothing else.
-            self.add(prefix.parent().unwrap_or(prefix), |_| access_for(rights))?;
+            self.add(prefix.parent().unwrap_or(prefix), access_for(rights))?;
             return Ok(());
         }
         let exclusions: Vec<_> = self.rules.iter().filter(|other| is_excluded_from(other, rule, self.rules)).collect();
@@ -186,7 +187,7 @@ impl Builder<'_> {
                 if rights.contains(Rights::WRITE) {
                     self.granted.writable.insert(path.clone());
                 }
-                self.add(&path, |_| access_for(rights) & AccessFs::ReadDir)?;
+                self.add(&path, access_for(rights) & AccessFs::ReadDir)?;
                 self.list(rule, &path, &mut pending)?;
             } else if is_dir && rule.reaches_beneath(&path) && !self.is_another_cgroup(&path) {
                 self.list(rule, &path, &mut pending)?;
@@ -227,7 +228,7 @@ impl Builder<'_> {
         let rights = filter_rights(rights, true, |need| {
             self.evaluator.decide(&Access::Path { path: path.into(), need }).allowed
         });
-        if self.add(path, |_| access_for(rights) & !withheld)? {
+        if self.add(path, access_for(rights) & !withheld)? {
             self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: true });
         }
         Ok(())
@@ -235,37 +236,34 @@ impl Builder<'_> {
 
     /// Returns the subset of `rights` that no deny removes at `path` itself.
     fn allowed_rights(&self, path: &Path, rights: Rights, is_dir: bool) -> Rights {
-        filter_rights(rights, is_dir, |need| {
-            let decision = self.evaluator.decide_unmounted(path, self.temporary, need);
-            // A rule for part of `/proc` does not grant `/proc` itself, so only a deny counts there.
-            decision.allowed || path == Path::new("/proc") && !decision.by_deny
-        })
+        // A rule for part of `/proc` does not grant `/proc` itself, so only a deny counts there.
+        if path.as_os_str() == "/proc" {
+            return filter_rights(rights, is_dir, |need| {
+                !self.evaluator.decide_unmounted(path, self.temporary, need).by_deny
+            });
+        }
+        let held = self.evaluator.rights_unmounted(path, self.temporary);
+        filter_rights(rights, is_dir, |need| held.contains(need))
     }
 
     fn add_allowed(&mut self, path: &Path, wanted: Rights) -> Result<()> {
-        let Ok(found) = path.symlink_metadata() else { return Ok(()) };
+        let Some((file, found)) = open(path)? else { return Ok(()) };
         let rights = self.allowed_rights(path, wanted, found.is_dir());
-        // Grant nothing if the path changed between a file and a directory after it was evaluated.
-        let access = |is_dir| if is_dir == found.is_dir() { access_for(rights) } else { BitFlags::EMPTY };
-        if self.add(path, access)? && found.is_dir() {
+        if self.add_opened(path, file, &found, access_for(rights))? && found.is_dir() {
             self.granted.trees.push(Tree { path: path.into(), rights, is_scratch: false });
         }
         Ok(())
     }
 
-    /// Adds one Landlock rule, and returns whether there was anything to grant. `access` receives whether `path` is a
-    /// directory.
-    fn add(&mut self, path: &Path, access: impl FnOnce(bool) -> BitFlags<AccessFs>) -> Result<bool> {
+    /// Adds one Landlock rule, and returns whether there was anything to grant.
+    fn add(&mut self, path: &Path, access: BitFlags<AccessFs>) -> Result<bool> {
+        open(path)?.map_or(Ok(false), |(file, found)| self.add_opened(path, file, &found, access))
+    }
+
+    fn add_opened(&mut self, path: &Path, file: File, found: &Metadata, access: BitFlags<AccessFs>) -> Result<bool> {
         let context = format_args!("cannot grant {} with Landlock", path.display());
-        // Symlinks are refused here, since sealing has already resolved all those that a grant may follow.
-        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
-        let file = match openat2(AT_FDCWD, path, how) {
-            Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(false),
-            opened => File::from(opened.context(context)?),
-        };
-        let found = file.metadata().context(context)?;
         let is_dir = found.is_dir();
-        let access = access(is_dir) & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
+        let access = access & if is_dir { AccessFs::from_all(self.abi) } else { AccessFs::from_file(self.abi) };
         if access.contains(AccessFs::WriteFile) && (is_dir || found.is_file()) {
             self.granted.writable.insert(path.into());
         }
@@ -274,6 +272,18 @@ impl Builder<'_> {
         }
         Ok(!access.is_empty())
     }
+}
+
+/// Opens `path` with `O_PATH`. A symlink counts as missing, since sealing has resolved all that a grant may follow.
+fn open(path: &Path) -> Result<Option<(File, Metadata)>> {
+    let context = format_args!("cannot grant {} with Landlock", path.display());
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(ResolveFlag::RESOLVE_NO_SYMLINKS);
+    let file = match openat2(AT_FDCWD, path, how) {
+        Err(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP | Errno::EACCES) => return Ok(None),
+        opened => File::from(opened.context(context)?),
+    };
+    let found = file.metadata().context(context)?;
+    Ok(Some((file, found)))
 }
 
 /// Whether `grant` must leave out the paths of `other`, by granting their siblings one by one.
@@ -286,7 +296,13 @@ pub(crate) fn is_excluded_from(other: &PathRule, grant: &PathRule, rules: &[Path
     }
     let hides = other.kind == Kind::Deny || (other.kind, grant.kind) == (Kind::NetDeny, Kind::Unix);
     let is_related = || other.prefix.starts_with(&grant.prefix) || grant.prefix.starts_with(&other.prefix);
-    if !hides || !other.is_from_host || grant.kind == Kind::Write || !is_related() || other.has_any_depth() {
+    if !hides
+        || !other.is_from_host
+        || grant.kind == Kind::Write
+        || !other.may_overlap(&grant.prefix)
+        || !is_related()
+        || other.has_any_depth()
+    {
         return false;
     }
     // If a write grant covers the path, it is readable anyway, and splitting an exec grant there would keep newly built

@@ -36,7 +36,8 @@ pub fn landlock_enforces(evaluator: &Evaluator, access: &Access) -> Result<bool>
             let would_be_covered = *need == Rights::READ && !path.exists();
             Ok(would_be_covered
                 || evaluator.sealed().private_dir_of(path).is_some()
-                || RestrictingMounts::find(evaluator)?.denies(path, *need))
+                || RestrictingMounts::find(evaluator, &evaluator.sealed().path_rules().collect::<Vec<_>>())?
+                    .denies(path, *need))
         }
     }
 }

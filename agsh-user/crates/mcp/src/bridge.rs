@@ -13,13 +13,11 @@ use agsh_api::agent_socket::{
     BUSY, Greeting, HEARTBEAT_INTERVAL, MAX_CALLS_AT_ONCE, Outcome, QUEUED, Reply, Request, SILENT_ERROR,
     SMALL_REQUEST_BYTES, check_arguments,
 };
-use agsh_api::async_wire;
+use agsh_api::async_socket::Socket;
 use agsh_api::verb_spec::{Object, VerbSpec};
 use agsh_base::sync::lock;
 use agsh_base::text;
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
-use tokio::net::unix::ReadHalf;
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -35,7 +33,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Bridge {
     socket: PathBuf,
     /// An idle connection, kept for reuse by the next request.
-    idle: Mutex<Option<UnixStream>>,
+    idle: Mutex<Option<Socket>>,
     changes: watch::Sender<()>,
     /// These three semaphores limit concurrent requests, so that excess ones wait here without using a connection.
     /// Token checks have their own, because unauthenticated clients can trigger them.
@@ -127,7 +125,7 @@ impl Bridge {
     async fn acquire_connection<'a>(
         &self,
         permits: &'a Semaphore,
-    ) -> Result<(Option<SemaphorePermit<'a>>, UnixStream), BridgeError> {
+    ) -> Result<(Option<SemaphorePermit<'a>>, Socket), BridgeError> {
         let mut outage = self.outage.subscribe();
         let permit = tokio::select! {
             biased;
@@ -152,7 +150,7 @@ impl Bridge {
     }
 
     /// Keeps the connection for reuse if the request succeeded, and otherwise records any outage.
-    fn finish<T>(&self, connection: UnixStream, answer: Result<T, BridgeError>) -> Result<T, BridgeError> {
+    fn finish<T>(&self, connection: Socket, answer: Result<T, BridgeError>) -> Result<T, BridgeError> {
         match &answer {
             Ok(_) => {
                 lock(&self.idle).get_or_insert(connection);
@@ -164,20 +162,19 @@ impl Bridge {
 
     /// Sends a request that the broker answers immediately, and returns the reply.
     async fn request<T: DeserializeOwned>(&self, permits: &Semaphore, request: &Request) -> Result<T, String> {
-        let (_permit, mut connection) = self.acquire_connection(permits).await.map_err(|error| error.describe())?;
-        let answer =
-            with_heartbeat_timeout(exchange(&mut connection, request)).await.unwrap_or(Err(BridgeError::TimedOut));
+        let (_permit, connection) = self.acquire_connection(permits).await.map_err(|error| error.describe())?;
+        let answer = with_heartbeat_timeout(exchange(&connection, request)).await.unwrap_or(Err(BridgeError::TimedOut));
         self.finish(connection, answer).map_err(|error| error.describe())
     }
 
     async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
-        let (_permit, mut connection) = wait_in_queue(self.acquire_connection(&self.calls), progress).await?;
-        let (mut from_broker, mut to_broker) = connection.split();
+        let (_permit, connection) = wait_in_queue(self.acquire_connection(&self.calls), progress).await?;
+
         // Send and receive concurrently: the broker reads a large request only once it has capacity for it, and sends
         // heartbeats until then.
-        let sent = async { async_wire::send_async(&mut to_broker, request).await.map_err(|error| send_error(&error)) };
+        let sent = async { connection.send(request).await.map_err(|error| send_error(&error)) };
         let outcome =
-            tokio::try_join!(biased; sent, receive_outcome(&mut from_broker, progress)).map(|((), outcome)| outcome);
+            tokio::try_join!(biased; sent, receive_outcome(&connection, progress)).map(|((), outcome)| outcome);
         self.finish(connection, outcome)
     }
 }
@@ -186,14 +183,14 @@ fn send_error(error: &io::Error) -> BridgeError {
     BridgeError::Refused(format!("cannot send the request to agsh's services ({error})"))
 }
 
-async fn exchange<T: DeserializeOwned>(connection: &mut UnixStream, request: &Request) -> Result<T, BridgeError> {
-    async_wire::send_async(connection, request).await.map_err(|error| send_error(&error))?;
-    async_wire::receive_async(connection).await.map_err(BridgeError::Disconnected)
+async fn exchange<T: DeserializeOwned>(connection: &Socket, request: &Request) -> Result<T, BridgeError> {
+    connection.send(request).await.map_err(|error| send_error(&error))?;
+    connection.receive().await.map_err(BridgeError::Disconnected)
 }
 
-async fn receive_outcome(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
+async fn receive_outcome(broker: &Socket, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
     loop {
-        let reply = with_heartbeat_timeout(async_wire::receive_async(broker))
+        let reply = with_heartbeat_timeout(broker.receive())
             .await
             .ok_or(BridgeError::TimedOut)?
             .map_err(BridgeError::Disconnected)?;
@@ -208,10 +205,10 @@ async fn receive_outcome(broker: &mut ReadHalf<'_>, progress: Option<&ProgressSe
 }
 
 /// Connects and reads the broker's greeting. Returns `None` on timeout.
-async fn connect_once(socket: &Path) -> Option<io::Result<(UnixStream, Greeting)>> {
+async fn connect_once(socket: &Path) -> Option<io::Result<(Socket, Greeting)>> {
     with_heartbeat_timeout(async {
-        let mut connection = UnixStream::connect(socket).await?;
-        let greeting = async_wire::receive_async(&mut connection).await?;
+        let connection = Socket::connect(socket).await?;
+        let greeting = connection.receive().await?;
         Ok((connection, greeting))
     })
     .await
@@ -229,16 +226,16 @@ pub async fn is_in_a_run(socket: &Path) -> Result<bool, String> {
 
 /// Returns the messages of the denials in this process's run since the last time that anyone asked.
 pub async fn new_denials(socket: &Path) -> Result<Vec<String>, String> {
-    let mut connection = connect(socket).await.map_err(|error| error.describe())?;
+    let connection = connect(socket).await.map_err(|error| error.describe())?;
     let exchange = async {
-        async_wire::send_async(&mut connection, &Request::Denials).await?;
-        async_wire::receive_async(&mut connection).await
+        connection.send(&Request::Denials).await?;
+        connection.receive().await
     };
     with_heartbeat_timeout(exchange).await.ok_or_else(timeout_message)?.map_err(|error| error.to_string())
 }
 
 /// Connects to the broker. Retries for [`CONNECT_TIMEOUT`] while it is down, and indefinitely while it is busy.
-async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
+async fn connect(socket: &Path) -> Result<Socket, BridgeError> {
     let mut deadline = Instant::now() + CONNECT_TIMEOUT;
     loop {
         match connect_once(socket).await.ok_or_else(|| BridgeError::Unreachable(timeout_message()))? {
@@ -261,7 +258,7 @@ async fn connect(socket: &Path) -> Result<UnixStream, BridgeError> {
 async fn watch_verbs(socket: PathBuf, mut known: Vec<String>, changes: watch::Sender<()>) {
     loop {
         let request = Request::Watch { known: Some(known.clone()) };
-        let watch = async { exchange(&mut connect(&socket).await?, &request).await };
+        let watch = async { exchange(&connect(&socket).await?, &request).await };
         match watch.await {
             Ok(verbs) => {
                 known = verbs;

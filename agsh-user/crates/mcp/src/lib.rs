@@ -10,8 +10,10 @@ pub mod bridge;
 mod envelope;
 pub mod hangup;
 pub mod http;
+mod input;
 mod limiter;
 mod lines;
+mod output;
 pub mod server;
 #[cfg(test)]
 mod tests;

@@ -3,10 +3,11 @@
 //! rmcp's own reader silently drops a line that it cannot parse, and an oversized line whose id comes last, which is
 //! where the TypeScript SDK puts it. The client then waits forever. This reader finds the id and replies with an error.
 
-use std::io::{self, BufRead, Read as _};
+use std::io;
 
 use rmcp::ErrorData;
 use rmcp::model::{ClientJsonRpcMessage, RequestId};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt as _, AsyncReadExt as _};
 
 use crate::envelope::Envelope;
 
@@ -22,10 +23,10 @@ pub(crate) enum Line {
 }
 
 /// Returns the next line and the number of its bytes that stay in memory, or `None` at the end of `input`.
-pub(crate) fn read(input: &mut impl BufRead) -> io::Result<Option<(Line, usize)>> {
+pub(crate) async fn read(input: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<(Line, usize)>> {
     let mut line = Vec::new();
-    let mut read_more = |line: &mut Vec<u8>| input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', line);
-    if read_more(&mut line)? == 0 {
+
+    if read_more(input, &mut line).await? == 0 {
         return Ok(None);
     }
     if line.ends_with(b"\n") || line.len() <= MAX_MESSAGE_BYTES {
@@ -35,10 +36,14 @@ pub(crate) fn read(input: &mut impl BufRead) -> io::Result<Option<(Line, usize)>
     while !line.ends_with(b"\n") && !line.is_empty() {
         envelope.push(&line);
         line.clear();
-        read_more(&mut line)?;
+        read_more(input, &mut line).await?;
     }
     envelope.push(&line);
     Ok(Some((refuse(envelope, too_large()), 0)))
+}
+
+async fn read_more(input: &mut (impl AsyncBufRead + Unpin), line: &mut Vec<u8>) -> io::Result<usize> {
+    input.take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', line).await
 }
 
 pub(crate) fn too_large() -> ErrorData {

@@ -1,6 +1,6 @@
 //! Serves a run's verbs to an MCP client on standard input and output.
 
-use std::io::{Read, Write};
+use std::os::fd::{AsFd as _, OwnedFd};
 use std::sync::Arc;
 
 use agsh_api::result_limit::ResultLimit;
@@ -14,8 +14,8 @@ use crate::verbs::Verbs;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot start the threads that talk to the MCP client")]
-    Threads(#[from] std::io::Error),
+    #[error("cannot use the pipes to the MCP client")]
+    Pipes(#[from] std::io::Error),
     #[error("the MCP client's handshake failed")]
     Handshake(#[from] Box<ServerInitializeError>),
     #[error("the MCP server stopped")]
@@ -25,8 +25,10 @@ pub enum Error {
 /// Serves `verbs` until standard input is closed and every request has been answered, or until standard output is
 /// closed. If `limit` is `None`, the maximum size of a result is chosen from the client's name.
 pub async fn serve_stdio(verbs: impl Verbs, limit: Option<ResultLimit>) -> Result<(), Error> {
+    let input = std::io::stdin().as_fd().try_clone_to_owned()?;
+    let output = std::io::stdout().as_fd().try_clone_to_owned()?;
     tokio::select! {
-        served = serve(verbs, limit, std::io::stdin(), std::io::stdout()) => served,
+        served = serve(verbs, limit, input, output) => served,
         () = hangup::stdout_closed() => Ok(()),
     }
 }
@@ -34,11 +36,11 @@ pub async fn serve_stdio(verbs: impl Verbs, limit: Option<ResultLimit>) -> Resul
 pub(crate) async fn serve(
     verbs: impl Verbs,
     limit: Option<ResultLimit>,
-    input: impl Read + Send + 'static,
-    output: impl Write + Send + 'static,
+    input: OwnedFd,
+    output: OwnedFd,
 ) -> Result<(), Error> {
     let transport = PipeTransport::start(input, output)?;
-    let output_failed = transport.output_failed();
+    let output_failed = transport.output.failed();
     let served = async {
         match Adapter::new(Arc::new(verbs), limit, &transport.input_ended).serve(transport).await {
             Ok(service) => Ok(service.waiting().await.map(drop)?),

@@ -77,7 +77,7 @@ impl Client {
         let verbs = Echo { release: release.clone(), waits: sender, changes: changes.clone() };
         let server = std::thread::spawn(|| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-            runtime.block_on(serve(verbs, None, stdin, stdout))
+            runtime.block_on(serve(verbs, None, stdin.into(), stdout.into()))
         });
         Self { input: Some(input), output: BufReader::new(output).lines(), release, waits, changes, server }
     }
@@ -259,6 +259,25 @@ fn blank_lines_responses_and_notifications_get_no_reply() {
     }
     assert_eq!(client.request(2, "ping", &json!({}))["id"], 2);
     assert_eq!(client.finish(), [Value::Null; 0]);
+}
+
+#[test]
+fn replies_stay_whole_while_the_client_does_not_read() {
+    let mut client = Client::initialized();
+    let value = |id: u32| "x".repeat(if id % 2 == 1 { 100_000 } else { 1 });
+    for id in 1..=6 {
+        client.send(call(id, "echo", &json!(value(id)).to_string()));
+    }
+    // The server still takes requests, although the pipe to the client is full.
+    client.send(call(7, "wait", &json!(value(7)).to_string()));
+    assert_eq!(client.waits.recv(), Ok("begun"));
+    client.release.notify_one();
+    let replies = client.finish();
+    assert_eq!(replies.len(), 7);
+    for reply in replies {
+        let id = reply["id"].as_u64().unwrap().try_into().unwrap();
+        assert_eq!(reply["result"]["structuredContent"]["x"], value(id));
+    }
 }
 
 #[test]

@@ -2,57 +2,51 @@
 //! them before it shuts down.
 
 use std::collections::HashMap;
-use std::io::{self, BufReader, Read, Write};
+use std::io;
+use std::os::fd::OwnedFd;
 
 use rmcp::model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use rmcp::{ErrorData, RoleServer};
+use tokio::io::BufReader;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use crate::input::Input;
 use crate::limiter::{RequestLimiter, RequestPermit};
 use crate::lines::{self, Line};
-
-/// An outgoing message, with the permit that its request holds until the message is written.
-type Reply = (ServerJsonRpcMessage, RequestPermit);
+use crate::output::Output;
 
 pub(crate) struct PipeTransport {
     lines: mpsc::Receiver<(Line, usize)>,
     /// A line that is waiting for a permit, with its size. No further line is taken until it gets one.
     next: Option<(Line, usize)>,
-    replies: mpsc::UnboundedSender<Reply>,
+    pub output: Output,
     limiter: RequestLimiter,
     open_requests: HashMap<RequestId, RequestPermit>,
     pub input_ended: CancellationToken,
 }
 
 impl PipeTransport {
-    /// Starts a plain thread for each pipe. A blocked read on tokio's own stdin would keep the runtime from shutting
-    /// down.
-    pub(crate) fn start(input: impl Read + Send + 'static, output: impl Write + Send + 'static) -> io::Result<Self> {
+    pub(crate) fn start(input: OwnedFd, output: OwnedFd) -> io::Result<Self> {
         let (read, lines) = mpsc::channel(1);
-        let (replies, to_write) = mpsc::unbounded_channel();
         let input_ended = CancellationToken::new();
         let reading = input_ended.clone().drop_guard();
-        spawn("mcp-input", move || {
+        let input = Input::new(input)?;
+        tokio::spawn(async move {
             let _reading = reading;
-            read_messages(input, &read)
-        })?;
-        spawn("mcp-output", move || write_messages(output, to_write))?;
+            if let Err(cause) = read_messages(input, &read).await {
+                tracing::warn!("cannot read from the client: {cause}");
+            }
+        });
         Ok(Self {
             lines,
-            replies,
+            output: Output::start(output)?,
             next: None,
             limiter: RequestLimiter::default(),
             open_requests: HashMap::new(),
             input_ended,
         })
-    }
-
-    /// Completes when a write has failed, after which no reply can be sent.
-    pub(crate) fn output_failed(&self) -> impl Future<Output = ()> + use<> {
-        let replies = self.replies.clone();
-        async move { replies.closed().await }
     }
 
     /// Updates the open requests for an incoming line, and replies to an invalid one. Returns the message if rmcp
@@ -61,7 +55,7 @@ impl PipeTransport {
         let message = match line {
             Line::Message(message) => *message,
             Line::Refused(error, id) => {
-                let _ = self.replies.send((JsonRpcMessage::error(error, id), permit));
+                let _ = self.output.send(&JsonRpcMessage::error(error, id), permit);
                 return None;
             }
             Line::Ignored => return None,
@@ -98,7 +92,7 @@ impl Transport<RoleServer> for PipeTransport {
             JsonRpcMessage::Request(_) | JsonRpcMessage::Notification(_) => None,
         };
         let permit = id.and_then(|id| self.open_requests.remove(id)).flatten();
-        std::future::ready(self.replies.send((message, permit)).map_err(|_| io::ErrorKind::BrokenPipe.into()))
+        std::future::ready(self.output.send(&message, permit))
     }
 
     // This must be cancel-safe, because rmcp drops the future whenever it has something to send. The pending line is
@@ -130,33 +124,12 @@ impl Transport<RoleServer> for PipeTransport {
     }
 }
 
-fn spawn(name: &'static str, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
-    std::thread::Builder::new().name(name.into()).spawn(move || {
-        if let Err(cause) = work()
-            && cause.kind() != io::ErrorKind::BrokenPipe
-        {
-            tracing::warn!("{name} failed: {cause}");
-        }
-    })?;
-    Ok(())
-}
-
-fn read_messages(input: impl Read, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
+async fn read_messages(input: Input, read: &mpsc::Sender<(Line, usize)>) -> io::Result<()> {
     let mut input = BufReader::new(input);
-    while let Some(line) = lines::read(&mut input)? {
-        if read.blocking_send(line).is_err() {
+    while let Some(line) = lines::read(&mut input).await? {
+        if read.send(line).await.is_err() {
             break;
         }
-    }
-    Ok(())
-}
-
-fn write_messages(mut output: impl Write, mut replies: mpsc::UnboundedReceiver<Reply>) -> io::Result<()> {
-    while let Some((message, _permit)) = replies.blocking_recv() {
-        let mut line = serde_json::to_vec(&message)?;
-        line.push(b'\n');
-        output.write_all(&line)?;
-        output.flush()?;
     }
     Ok(())
 }

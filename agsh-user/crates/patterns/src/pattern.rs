@@ -203,6 +203,36 @@ impl Pattern {
         names(dir).all(|name| matches!(parts.next(), Some(Part::Literal(own)) if own.as_bytes() == name))
     }
 
+    /// Whether something beneath `dir` could match.
+    pub fn reaches_beneath(&self, dir: &Path) -> bool {
+        let Self::Path(parts) = self else { return false };
+        let mut names = names(dir);
+        for part in parts {
+            match (part, names.next()) {
+                (Part::AnyDepth, _) | (_, None) => return true,
+                (Part::Literal(own), Some(name)) if own.as_bytes() == name => {}
+                (Part::Glob(glob), Some(name)) if glob.matches(name) => {}
+                _ => return false,
+            }
+        }
+        false
+    }
+
+    /// Whether `path` matches, or lies beneath something that does.
+    pub fn covers(&self, path: &Path) -> bool {
+        let Self::Path(parts) = self else { return false };
+        let mut names = names(path);
+        for part in parts {
+            match (part, names.next()) {
+                (Part::AnyDepth, _) => return self.compare(&Subject::path(path)).covered,
+                (Part::Literal(own), Some(name)) if own.as_bytes() == name => {}
+                (Part::Glob(glob), Some(name)) if glob.matches(name) => {}
+                _ => return false,
+            }
+        }
+        true
+    }
+
     /// Prints the pattern in the form that [`TryFrom`] parses.
     fn text(&self) -> String {
         let mut text = String::with_capacity(TYPICAL_PATH_BYTES);
@@ -325,5 +355,26 @@ impl TryFrom<String> for Pattern {
             _ => {}
         }
         Err(format!("the pattern {text:?} is not absolute and normalized"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_shortcuts_agree_with_the_full_comparison(text in r"(/(a|b|a\*|\*\*)){1,3}", path in "(/(a|b|ab)){1,3}") {
+            let (pattern, path) = (Pattern::try_from(text).unwrap(), Path::new(&path));
+            prop_assert_eq!(pattern.covers(path), pattern.compare(&Subject::path(path)).covered);
+            let beneath = ["a", "b", "a/a", "a/b", "b/a", "b/b"].map(|rest| path.join(rest));
+            let has_match = beneath.iter().any(|path| pattern.compare(&Subject::path(path)).exact);
+            prop_assert_eq!(pattern.reaches_beneath(path), has_match);
+        }
     }
 }

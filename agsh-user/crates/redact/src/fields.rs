@@ -309,7 +309,7 @@ impl FieldRedactor {
 
     /// Redacts a path, and returns whether it held a secret. Only the user's stored secrets are removed. A run chooses
     /// its child's variables, and must not be able to use them to hide which files the child touches.
-    fn path(&self, path: &mut String) -> bool {
+    pub(crate) fn path(&self, path: &mut String) -> bool {
         let found = self.stored(path);
         apply(path, found)
     }

@@ -38,6 +38,6 @@ impl DigestKey {
     }
 
     pub fn digest(&self, text: &str) -> String {
-        hex::encode(hmac::sign(&self.0, text.as_bytes()))
+        agsh_base::hash::to_hex(hmac::sign(&self.0, text.as_bytes()).as_ref())
     }
 }

@@ -54,6 +54,12 @@ impl Redactor {
         Ok(RunRedaction { key: self.key.of_user(record.uid), command, scope, _values: values })
     }
 
+    /// Returns a test of whether the log would leave out a part of a path, in an event of this run.
+    pub fn path_test(&self, record: &RunRecord) -> impl Fn(String) -> bool + use<> {
+        let field_redactor = self.field_redactor(record.uid, &record.id.to_string());
+        move |mut path| field_redactor.path(&mut path)
+    }
+
     /// Returns the redactor for a run's events or, if `run_id` is empty, one that knows all of the user's secrets. If
     /// those cannot be read, the events are logged anyway, since no request can use the secrets either.
     fn field_redactor(&self, uid: u32, run_id: &str) -> FieldRedactor {

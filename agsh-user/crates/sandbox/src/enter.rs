@@ -68,7 +68,7 @@ fn build(enforcer: &UnixStream, filters: &Filters) -> Result<WorkerHandles> {
     let mut seccomp_listener = None;
     if let Some(landlock) = &landlock {
         supervisor_filter = landlock.seccomp.supervisor_filter()?;
-        landlock.seccomp.install()?;
+        filters.install_for_landlock(landlock.seccomp)?;
         if vets_git || !setup.rules.programs.is_empty() {
             seccomp_listener = filters.install(true)?;
         }

@@ -13,7 +13,7 @@ use agsh_landlock::gaps::{self, Mounted};
 use agsh_landlock::mounts::RestrictingMounts;
 use agsh_landlock::paths::{self, Granted};
 use agsh_landlock::ports::Ports;
-use agsh_policy::{Evaluator, Kind};
+use agsh_policy::{Evaluator, Kind, PathRule};
 use agsh_sys::process;
 use landlock::{
     ABI, Access as _, AccessFs, CompatLevel, Compatible as _, PathBeneath, PathFd, Ruleset, RulesetAttr as _,
@@ -73,13 +73,14 @@ impl PreparedLandlock {
         }
         let mut ruleset = ruleset.create().context("cannot create a Landlock ruleset")?;
         ports.grant(&mut ruleset, abi)?;
-        let granted = paths::grant(&mut ruleset, abi, &evaluator, &temporary, shared_memory.is_some())?;
-        refuse_writes_around_secrets(&evaluator, &granted)?;
+        let rules: Vec<_> = evaluator.sealed().path_rules().collect();
+        let granted = paths::grant(&mut ruleset, abi, &evaluator, &rules, &temporary, shared_memory.is_some())?;
+        refuse_writes_around_secrets(&evaluator, &rules, &granted)?;
 
         let mut covered = Vec::new();
         let mounted = match namespace {
             Ok(()) => {
-                let covers = RestrictingMounts::find(&evaluator)?;
+                let covers = RestrictingMounts::find(&evaluator, &rules)?;
                 let stand_ins = &evaluator.sealed().survey.stand_ins;
                 covered = landlock_mounts::arrange(&granted.writable, &covers, stand_ins)?;
                 landlock_mounts::grant_stand_ins(&mut ruleset, stand_ins)?;
@@ -100,7 +101,7 @@ impl PreparedLandlock {
                 udp: ports.has_udp(),
                 landlock_handles_truncation: abi >= ABI::V3,
             },
-            not_enforced: gaps::list(abi, evaluator.sealed(), &granted, &ports, &mounted),
+            not_enforced: gaps::list(abi, evaluator.sealed(), &rules, &granted, &ports, &mounted),
             shared_memory,
             covered,
             landlock_handles: LandlockHandles { evaluator, temporary, child_domain: child_domain(abi)? },
@@ -118,14 +119,14 @@ impl PreparedLandlock {
 
 /// Refuses a run that could write a directory that contains agsh's own state or the user's credentials. A mount hides
 /// only a file that exists, and only until the file is replaced from outside, which is too weak for those.
-fn refuse_writes_around_secrets(evaluator: &Evaluator, granted: &Granted) -> Result<()> {
-    let sealed = evaluator.sealed();
-    for store in sealed.path_rules().filter(|rule| rule.kind == Kind::Deny && rule.is_literal && !rule.is_carve_out) {
-        let is_store = store.origin == "built-in" || store.origin.starts_with(CREDENTIALS_GUARD);
-        let mut trees = granted.trees.iter().filter(|tree| !tree.is_scratch && tree.rights.contains(Rights::WRITE));
+fn refuse_writes_around_secrets(evaluator: &Evaluator, rules: &[PathRule], granted: &Granted) -> Result<()> {
+    let writable: Vec<_> =
+        granted.trees.iter().filter(|tree| !tree.is_scratch && tree.rights.contains(Rights::WRITE)).collect();
+    for store in rules.iter().filter(|rule| rule.kind == Kind::Deny && rule.is_literal && !rule.is_carve_out) {
+        let is_store = &*store.origin == "built-in" || store.origin.starts_with(CREDENTIALS_GUARD);
         if store.is_from_host
             && is_store
-            && let Some(tree) = trees.find(|tree| store.prefix.starts_with(&tree.path))
+            && let Some(tree) = writable.iter().find(|tree| store.prefix.starts_with(&tree.path))
             && evaluator.decide_on_host(&store.prefix, Rights::READ).by_deny
         {
             return Err(Error::new(format!(

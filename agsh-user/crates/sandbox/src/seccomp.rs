@@ -64,7 +64,7 @@ const F_SETDELEG: u64 = 1040;
 const FORBIDDEN_IN_LANDLOCK_TIER: &[&str] = &["bpf", "mount"];
 
 /// The parameters of the Landlock tier's filter, which refuses what Landlock cannot control.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct LandlockSeccomp {
     /// Whether any rule grants TCP.
     pub tcp: bool,
@@ -80,11 +80,23 @@ pub struct Filters {
     /// The plain filter, plus the rules that intercept git's writes. They are one filter, since a second would slow
     /// every open.
     intercepting: Filter,
+    /// The Landlock tier's, for a run with no network and with TCP alone, on a kernel since 6.2.
+    landlock: Vec<(LandlockSeccomp, Filter)>,
 }
 
 impl Filters {
     pub fn compile() -> Result<Self> {
-        Ok(Self { plain: compile(None, false)?, intercepting: compile(None, true)? })
+        let usual = [false, true].map(|tcp| LandlockSeccomp { tcp, udp: false, landlock_handles_truncation: true });
+        let landlock = usual.into_iter().map(|it| Ok((it, compile(Some(it), false)?))).collect::<Result<_>>()?;
+        Ok(Self { plain: compile(None, false)?, intercepting: compile(None, true)?, landlock })
+    }
+
+    pub(super) fn install_for_landlock(&self, wanted: LandlockSeccomp) -> Result<()> {
+        match self.landlock.iter().find(|(usual, _)| *usual == wanted) {
+            Some((_, filter)) => filter.install(),
+            None => compile(Some(wanted), false)?.install(),
+        }
+        .context(INSTALL_FAILURE)
     }
 
     /// Installs one of the filters. With `has_vetted`, returns the listener for git's intercepted calls, if the process
@@ -184,10 +196,6 @@ fn none_of(argument: u32, allowed: &[i32]) -> impl Iterator<Item = ScmpArgCompar
 }
 
 impl LandlockSeccomp {
-    pub(crate) fn install(self) -> Result<()> {
-        compile(Some(self), false)?.install().context(INSTALL_FAILURE)
-    }
-
     /// Returns a filter that refuses `openat2`, if Landlock does not control truncation. seccomp cannot read that
     /// call's flags, so it would be another way to truncate, and programs fall back to `openat`. The thread that checks
     /// git's writes needs `openat2`, so this filter is for all other threads.

@@ -25,6 +25,14 @@ pub fn receive(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> nix::Result<(usize,
     Ok((message.bytes, received))
 }
 
+/// Writes what the kernel takes at once, even if the descriptor blocks. Sockets have that, and pipes from Linux 6.4 on.
+pub fn write_without_waiting(fd: BorrowedFd<'_>, bytes: &[u8]) -> nix::Result<usize> {
+    let part = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    // SAFETY: `part` describes `bytes`, which the kernel only reads.
+    let written = unsafe { libc::pwritev2(fd.as_raw_fd(), &raw const part, 1, -1, libc::RWF_NOWAIT) };
+    Errno::result(written).map(isize::cast_unsigned)
+}
+
 /// Returns the supplementary groups that the peer had when it connected.
 pub(crate) fn peer_groups(socket: BorrowedFd<'_>) -> nix::Result<Vec<u32>> {
     const SO_PEERGROUPS: libc::c_int = 59;

@@ -296,6 +296,8 @@ pub struct Prepared {
     pub target: String,
     pub timeout: Option<Duration>,
     pub handles_deadline: bool,
+    /// See [`crate::verb::Verb::ONLY_READS`].
+    pub only_reads: bool,
     /// Set if the call may change files. See [`crate::verb::Verb::describe_change`].
     pub change: Option<ChangeLabel>,
     pub work: Box<dyn FnOnce(Call) -> BoxFuture<'static, Result<Answer, Failure>> + Send>,

@@ -153,6 +153,7 @@ fn over_handle(entry: &Entry, context: &Context, handle: &str, fixed: &Object) -
         target: handle.into(),
         timeout: Some(TIMEOUT),
         handles_deadline: false,
+        only_reads: false,
         change: None,
         work: Box::new(work),
     })

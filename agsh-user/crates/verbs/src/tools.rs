@@ -75,7 +75,14 @@ fn prepare(entry: &Entry, context: &Context, arguments: &Object) -> Result<Prepa
     let name = name.to_owned();
     let work = move |call: Call| async move { call_tool(&call, &name, &server, tool, arguments).await }.boxed();
     // The server has a timeout of its own, which does not count the wait for the calls before this one.
-    Ok(Prepared { target, timeout: Some(fan_out::TIMEOUT), handles_deadline: false, change, work: Box::new(work) })
+    Ok(Prepared {
+        target,
+        timeout: Some(fan_out::TIMEOUT),
+        handles_deadline: false,
+        only_reads: false,
+        change,
+        work: Box::new(work),
+    })
 }
 
 async fn call_tool(

@@ -55,6 +55,8 @@ pub(crate) trait Verb: DeserializeOwned + JsonSchema + Send + 'static {
     /// Set if the verb implements [`Self::restore`]. Log retention then keeps the results that it needs while the run
     /// is live.
     const RESTORES: Option<SessionChange> = None;
+    /// Whether a call does nothing but read one path. Its start is then committed to the log together with its end.
+    const ONLY_READS: bool = false;
     /// Whether the verb implements [`Self::media`].
     const GIVES_MEDIA: bool = false;
     /// The verb's result, which must serialize to a JSON object.
@@ -161,5 +163,12 @@ fn prepare<V: Verb>(entry: &Entry, context: &Context, arguments: &Object) -> Res
             })
         })
     };
-    Ok(Prepared { target, timeout, handles_deadline: V::HANDLES_DEADLINE, change, work: Box::new(work) })
+    Ok(Prepared {
+        target,
+        timeout,
+        handles_deadline: V::HANDLES_DEADLINE,
+        only_reads: V::ONLY_READS,
+        change,
+        work: Box::new(work),
+    })
 }

@@ -5,20 +5,19 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use agsh_api::async_wire;
+use agsh_api::async_socket::Socket;
 use agsh_base::sync::lock;
 use agsh_egress::Requester;
 use agsh_jobs::job::{Done, Job, Reply};
 use agsh_sys::clock;
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
 
 use crate::origins::Origins;
 
 pub struct WorkerLink {
     socket: PathBuf,
     /// An idle connection with the id of its thread, kept for the next job.
-    idle: Mutex<Option<(UnixStream, Option<u32>)>>,
+    idle: Mutex<Option<(Socket, Option<u32>)>>,
     pub origins: Origins,
 }
 
@@ -47,17 +46,17 @@ impl WorkerLink {
             }
         };
         let idle = lock(&self.idle).take();
-        let (mut connection, mut thread) = match idle {
+        let (connection, mut thread) = match idle {
             Some(idle) => idle,
-            None => (UnixStream::connect(&self.socket).await?, None),
+            None => (Socket::connect(&self.socket).await?, None),
         };
         if let Some(thread) = thread {
             begin(thread);
         }
-        async_wire::send_async(&mut connection, job).await?;
+        connection.send(job).await?;
         let mut is_reusable = true;
         loop {
-            match async_wire::receive_with_async(&mut connection).await? {
+            match connection.receive_with().await? {
                 (Reply::Thread(id), _) => begin(*thread.insert(id)),
                 (Reply::Progress(message), _) => on_progress(&message),
                 (Reply::Closing, _) => is_reusable = false,

@@ -116,6 +116,9 @@ impl PathCheck {
         // too, so both readings must be allowed.
         let unmarked = real.as_os_str().as_bytes().strip_suffix(b" (deleted)").map(std::ffi::OsStr::from_bytes);
         for path in unmarked.map(Path::new).into_iter().chain([real]) {
+            if evaluator.rights_unmounted(path, temporary).contains(need) {
+                continue;
+            }
             let decision = evaluator.decide_unmounted(path, temporary, need);
             if !decision.allowed {
                 let refused = Refused { path: path.into(), need, message: decision.message };

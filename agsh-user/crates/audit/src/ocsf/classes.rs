@@ -234,6 +234,7 @@ fn kernel_decision(
         ("read", _) => on_file(READ),
         ("write", "create" | "link") => on_file(CREATE),
         ("write", "link_from") => on_file((OTHER, "Link From")),
+        ("write", "summary") => on_file((OTHER, "Summary")),
         ("write", "remove") => on_file(DELETE),
         ("write", "rename" | "rename_to") => on_file((5, "Rename")),
         ("write", "set_attributes") => on_file((6, "Set Attributes")),

@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::journal::Checkpoint;
 use crate::recorder::session::Recorder;
-use crate::tracker::{Occasion, Tracker};
+use crate::tracker::Occasion;
 
 /// How long after a change a checkpoint is taken, if no call asks for one first. That keeps a user's edit apart from
 /// the run's next change to the same file.
@@ -26,7 +26,7 @@ pub fn serve(recorder: &mut Recorder, mut workers: Vec<UnixStream>, stop: Borrow
     let mut due: Option<Instant> = None;
     loop {
         let processes = commands.iter().map(|(_, process)| process.as_fd());
-        let files = if due.is_none() { recorder.tracker().and_then(Tracker::signal) } else { None };
+        let files = if due.is_none() { recorder.signal() } else { None };
         let fds = [stop].into_iter().chain(processes).chain(workers.iter().map(UnixStream::as_fd)).chain(files);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let left = due.map(|due| due.saturating_duration_since(Instant::now()) + Duration::from_millis(1));

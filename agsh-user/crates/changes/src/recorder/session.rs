@@ -1,6 +1,7 @@
 //! The state of one run's recording. It takes a checkpoint whenever a call begins or ends.
 
 use std::fs;
+use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -126,8 +127,9 @@ impl Recorder {
         Ok(())
     }
 
-    pub(super) fn tracker(&self) -> Option<&Tracker> {
-        self.recording.as_ref().map(|(tracker, _)| tracker)
+    /// Returns the inotify descriptor, which is readable once something has changed.
+    pub fn signal(&self) -> Option<BorrowedFd<'_>> {
+        self.recording.as_ref()?.0.signal()
     }
 
     /// Returns how long the next checkpoint should wait, unless a verb call asks for it.
@@ -154,7 +156,7 @@ impl Recorder {
 
     /// Takes the checkpoint for a command. Without inotify each one scans the tree, so some are left out.
     fn checkpoint_for_command(&mut self) {
-        if self.tracker().and_then(Tracker::signal).is_some() || self.rest_left() < Duration::from_millis(100) {
+        if self.signal().is_some() || self.rest_left() < Duration::from_millis(100) {
             self.checkpoint(Occasion::Call, Checkpoint::default());
         }
     }

@@ -122,7 +122,11 @@ impl Reader {
                     let source = source(event.call_id, event.command_pid);
                     let is_rename = event.action.starts_with("rename");
                     let is_link = event.action.starts_with("link");
-                    evidence.files.push(FileEvent { time, path: event.target, is_rename, is_link, source });
+                    let file = FileEvent { time, path: event.target, fingerprint: None, is_rename, is_link, source };
+                    match event.summary {
+                        Some(summary) => evidence.add_summary(&file, &summary.paths, &summary.moved_paths),
+                        None => evidence.files.push(file),
+                    }
                 }
                 Some(Kind::KernelAllowed(event)) if event.operation == "connect" && event.rule != OWN_SOCKET => {
                     let host = with_name(&event.target, &names);

@@ -83,7 +83,7 @@ fn serve(args: &Args) -> anyhow::Result<u8> {
             None => Ok(serve_stdio(bridge, args.max_result_bytes).await?),
         }
     });
-    // Do not wait for the runtime's threads, since one may still be blocked on a read of standard input.
+
     runtime.shutdown_background();
     let run = launched.as_ref().map(Launched::run);
     if let Some(launched) = launched {

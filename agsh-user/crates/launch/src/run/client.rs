@@ -157,7 +157,9 @@ impl Launched {
             ..Self::receive(enforcer, Some(known), &caller_env, home, &mut gaps)?
         };
         let workers = launched.take_recorder_sockets();
-        let started = recording.and_then(|recording| recording.start(launched.run(), workers, broker.log_reader(home)));
+        let started = recording.and_then(|recording| {
+            recording.start(launched.run(), workers, broker.log_reader(home), &launched.enforcer)
+        });
         (launched.recorder, launched.record) = started.unzip();
         let top = launched.driven.as_ref().unwrap_or(&launched.sandbox);
         launched.lender = broker.lend_secrets(home, top.run, &top.sealed, logins)?;

@@ -38,6 +38,9 @@ const FORWARDED: [Signal; 9] = [
     Signal::SIGCONT,
 ];
 
+/// After this quiet time, the memory that the start took is given back. A short run is over before that.
+const TRIM_AFTER_MILLIS: u16 = 100;
+
 /// Starts a run with this process's standard streams, waits for it to end, and returns its exit status.
 pub fn run_in_foreground(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> ExitCode {
     ExitCode::from(supervise(flags, work, broker).unwrap_or_else(|error| {
@@ -77,7 +80,6 @@ fn supervise(flags: &RunFlags, work: &Work, broker: &dyn BrokerClient) -> anyhow
     let passed: [_; 3] =
         std::array::from_fn(|slot| if on_terminal[slot] { null.as_fd() } else { streams.for_run(slot) });
     launched.begin(work, &passed, on_terminal)?;
-    memory::trim_heap();
 
     let mut relay = Relay { launched: &launched, terminal: terminal.as_mut(), start_error: None, suspending: false };
     let ending = relay.run_until_end(&signals)?;
@@ -122,6 +124,7 @@ struct Relay<'a, 'fd> {
 impl Relay<'_, '_> {
     /// Relays until the run ends, and returns how it ended. Returns `None` if the worker was killed.
     fn run_until_end(&mut self, signals: &SignalFd) -> anyhow::Result<Option<Ending>> {
+        let mut until_trim = Some(TRIM_AFTER_MILLIS);
         loop {
             let mut fds = vec![
                 PollFd::new(self.launched.sandbox.control.as_fd(), PollFlags::POLLIN),
@@ -131,7 +134,11 @@ impl Relay<'_, '_> {
                 fds.extend(terminal.poll_fds());
             }
             let timeout = self.terminal.as_ref().and_then(|terminal| terminal.timeout_millis());
-            wire::retry(|| poll(&mut fds, timeout)).context("cannot wait for the run")?;
+            let ready_count =
+                wire::retry(|| poll(&mut fds, timeout.or(until_trim))).context("cannot wait for the run")?;
+            if ready_count == 0 && until_trim.take().is_some() {
+                memory::trim_heap();
+            }
             let ready: Vec<_> = fds.iter().map(|fd| fd.any() != Some(false)).collect();
             if let Some(terminal) = &mut self.terminal {
                 terminal.transfer(&ready[2..]);

@@ -23,6 +23,7 @@ use agsh_common::rights::Rights;
 use agsh_ipc::launch::Launch;
 use agsh_ipc::run::{RunId, Tier};
 use agsh_policy::{Evaluator, Kind, List, SealedManifest};
+use agsh_sys::wire;
 
 use crate::companion::Companion;
 
@@ -87,6 +88,7 @@ impl Recording {
         run: RunId,
         workers: Vec<UnixStream>,
         log: Box<dyn LogReader>,
+        enforcer: &UnixStream,
     ) -> Option<(Companion, Record)> {
         let Self { store, scope, command, baseline } = self;
         let record = Record { store: Arc::clone(&store), workspace: scope.workspace.clone(), run };
@@ -94,8 +96,12 @@ impl Recording {
             anyhow::ensure!(!workers.is_empty(), "agsh's services are of an earlier version; restart them");
             let mut recorder = Recorder::new(store, scope, run.to_string(), command, log, baseline)?;
             let (stopped, stop) = std::io::pipe()?;
+            let enforcer = enforcer.try_clone()?;
             let work = move || {
                 recorder::serve(&mut recorder, workers, stopped.as_fd());
+                // Whoever closes an inotify descriptor last waits some 15 ms for the kernel. The enforcer never reads
+                // this copy, and drops it with the connection, after this process has hung up.
+                let _ = wire::send_with(&enforcer, &(), recorder.signal().as_slice());
                 if let Err(error) = recorder.finish() {
                     print_error(&format!(
                         "warning: the record of this run's changes is incomplete: {}",

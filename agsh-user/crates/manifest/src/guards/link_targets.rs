@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use agsh_common::rights::Rights;
 use agsh_policy::evaluator::hits;
-use agsh_policy::{Author, Kind, List, Pattern, Rule, Subject};
+use agsh_policy::{Author, Kind, Pattern, Rule, Subject};
 
 use crate::guards::builder::GuardBuilder;
 use crate::guards::files::{entries, is_device};
@@ -35,8 +35,8 @@ pub(crate) fn guard(builder: &mut GuardBuilder, scan: &Scan) {
         }
     }
 
-    let guards: Vec<List> = builder.sealed.lists.iter().filter(|list| list.author.is_guard()).cloned().collect();
-    for list in &guards {
+    let lists = builder.sealed.lists.clone();
+    for list in lists.iter().filter(|list| list.author.is_guard()) {
         let carved: Vec<Pattern> = list.carved().chain(builder.sealed.unguarded()).cloned().collect();
         for rule in &list.rules {
             // The targets go into a separate list, so that the exceptions of the original list do not apply to them.
@@ -79,6 +79,9 @@ fn protect_links(builder: &mut GuardBuilder, path: &Path, rule: &Rule) {
 
 /// Guards the target of `top` if it is a symbolic link, and the target of each link beneath it.
 fn guard_link_targets_beneath(builder: &mut GuardBuilder, top: &Path, kind: Kind, rule: &Rule) {
+    if !builder.links.may_exist(top) {
+        return;
+    }
     let Ok(status) = top.symlink_metadata() else { return };
     let mut pending = VecDeque::from([(top.to_owned(), status.file_type())]);
     let mut remaining = MAX_ENTRIES;

@@ -111,7 +111,8 @@ pub(super) fn add(
     repository: Option<Repository>,
     links: &mut Links,
 ) -> Result<(), Error> {
-    for home in [sealed.home.clone(), user_home.into()] {
+    let other_home = (user_home != sealed.home).then(|| user_home.into());
+    for home in [sealed.home.clone()].into_iter().chain(other_home) {
         for list in lists(&sealed.workspace, &home)? {
             if !sealed.lists.contains(&list) {
                 sealed.lists.push(list);

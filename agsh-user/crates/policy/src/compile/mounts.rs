@@ -13,6 +13,8 @@ use crate::error::Error;
 const MAX_MOUNTS: usize = 100_000;
 /// File systems that are case-insensitive, or otherwise accept several spellings of one name.
 const FOLDING: [&str; 9] = ["vfat", "msdos", "exfat", "ntfs", "ntfs3", "hfs", "hfsplus", "cifs", "smb3"];
+/// File systems that look a name up before they make it. NFS leaves that to its server, after the hooks have run.
+const LOCAL: [&str; 9] = ["ext2", "ext3", "ext4", "xfs", "btrfs", "tmpfs", "overlay", "f2fs", "zfs"];
 /// The name of the tmpfs that holds a run's stand-ins, each under the path of the file that it covers.
 pub const STAND_IN_SOURCE: &str = "agsh-stand-ins";
 /// The nonexistent directory in which stand-ins are treated as mounted. A stand-in thus has rights of its own, and the
@@ -36,6 +38,7 @@ pub(crate) struct Mount {
     pub folds_names: bool,
     pub is_read_only: bool,
     is_stand_in: bool,
+    is_local: bool,
 }
 
 impl Mount {
@@ -128,6 +131,11 @@ impl Mounts {
         self.mount_of(path).is_some_and(|(mount, _)| mount.is_read_only)
     }
 
+    /// Whether a hook sees the making of a directory on `device` only if there is nothing of that name.
+    pub fn is_local(&self, device: u32) -> bool {
+        self.visible.iter().any(|mount| mount.device == device && mount.is_local)
+    }
+
     /// Returns the mount points.
     pub fn points(&self) -> impl Iterator<Item = PathBuf> {
         self.visible.iter().map(|mount| Path::new("/").join(OsString::from_vec(mount.point.clone())))
@@ -171,6 +179,7 @@ fn parse_line(line: &[u8]) -> Option<MountinfoLine<'_>> {
         covered: Vec::new(),
         is_read_only: flags.starts_with(b"ro"),
         is_tmpfs: kind == b"tmpfs",
+        is_local: LOCAL.iter().any(|name| name.as_bytes() == *kind),
         is_stand_in: kind == b"tmpfs" && *source == STAND_IN_SOURCE.as_bytes(),
         folds_names: FOLDING.iter().any(|name| name.as_bytes() == *kind) || (kind == b"9p" && from_windows()),
     };

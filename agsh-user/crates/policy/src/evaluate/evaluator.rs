@@ -221,6 +221,12 @@ impl Evaluator {
         decision
     }
 
+    /// Returns the rights that [`Self::decide_unmounted`] allows, without the cost of explaining them.
+    pub fn rights_unmounted(&self, path: &Path, temporary: &Path) -> Rights {
+        let is_hidden = self.sealed.private_dir_of(path).is_some() && !path.starts_with(temporary);
+        if is_hidden { Rights::NONE } else { self.rights(path) }
+    }
+
     /// Returns the text of a rule for only `path`, using `${workspace}` or `~` where possible.
     fn entry(&self, path: &Path) -> String {
         let escape = |path: &Path| glob::escape(path.as_os_str().as_bytes());

@@ -147,6 +147,16 @@ impl Links {
         path.ancestors().all(|path| matches!(self.node(path), Node::Plain { .. }))
     }
 
+    /// Returns false if nothing is at the absolute `path`. Beneath a directory that is missing it makes no system call.
+    pub fn may_exist(&mut self, path: &Path) -> bool {
+        let path = path.as_os_str().as_bytes();
+        let ends = (1..path.len()).filter(|&end| path[end] == b'/').chain([path.len()]);
+        path.starts_with(b"/proc/")
+            || ends
+                .into_iter()
+                .all(|end| !matches!(self.node(Path::new(OsStr::from_bytes(&path[..end]))), Node::Missing))
+    }
+
     /// Fast path: whether the pattern's literal prefix has nothing to resolve, which is true of nearly all patterns.
     fn is_free_of_links(&mut self, pattern: &Pattern) -> bool {
         let Pattern::Path(parts) = pattern else { return false };

@@ -4,8 +4,9 @@
 //! derived from them, until one clone is changed.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use agsh_base::sync::lock;
 use agsh_patterns::pattern::Subject;
 use agsh_sys::wire;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -14,6 +15,12 @@ use serde_bytes::ByteBuf;
 use crate::error::Error;
 use crate::model::prefilter::{PatternIndex, Prefilter};
 use crate::model::rules::List;
+
+/// The lists that this process has decoded last, each with its bytes. Consecutive runs mostly have the same.
+static RECENT: Mutex<Vec<(ByteBuf, Lists)>> = Mutex::new(Vec::new());
+/// Enough for a run and its engine, with the shipped roles.
+const MAX_RECENT: usize = 2;
+const MAX_RECENT_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Lists(Arc<Shared>);
@@ -101,8 +108,17 @@ impl<'de> Deserialize<'de> for Lists {
             return Vec::deserialize(deserializer).map(Self::from);
         }
         let packed = ByteBuf::deserialize(deserializer)?;
+        if let Some((_, same)) = lock(&RECENT).iter().find(|(bytes, _)| *bytes == packed) {
+            return Ok(same.clone());
+        }
         let lists: Vec<List> = wire::unpack_at_most(&packed, wire::MAX_VALUES).map_err(serde::de::Error::custom)?;
-        Ok(lists.into())
+        let lists = Self::from(lists);
+        if packed.len() <= MAX_RECENT_BYTES {
+            let mut recent = lock(&RECENT);
+            recent.truncate(MAX_RECENT - 1);
+            recent.insert(0, (packed, lists.clone()));
+        }
+        Ok(lists)
     }
 }
 

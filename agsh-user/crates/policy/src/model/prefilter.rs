@@ -1,6 +1,6 @@
 //! A Bloom-style filter that skips the patterns which cannot apply to a path. That is nearly all of them.
 //!
-//! Each name hashes to one of 64 bits. A path that a pattern covers contains all of the pattern's literal names, and an
+//! Each name hashes to one of 64 values. A path that a pattern covers contains all of the pattern's literal names, and an
 //! ancestor of such a path that the pattern protects ends in one of them.
 
 use agsh_patterns::pattern::{Part, Pattern, Subject};
@@ -11,38 +11,60 @@ use crate::model::rules::List;
 pub(crate) type PatternIndex = (usize, usize, usize);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Prefilter(Vec<(u64, PatternIndex)>);
-
-fn bit(name: &[u8]) -> u64 {
-    let hash = name.iter().fold(0_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x9e37_79b1));
-    1 << (hash >> 26)
+pub(crate) struct Prefilter {
+    patterns: Vec<PatternIndex>,
+    /// For each 64 patterns and each of a name's 64 hashes, a bit for each pattern that has such a name.
+    blocks: Vec<[u64; 64]>,
 }
 
-fn literal_names(pattern: &Pattern) -> u64 {
-    let Pattern::Path(parts) = pattern else { return 0 };
-    parts.iter().fold(0, |bits, part| if let Part::Literal(name) = part { bits | bit(name.as_bytes()) } else { bits })
+fn hash(name: &[u8]) -> usize {
+    (name.iter().fold(0_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x9e37_79b1)) >> 26) as usize
+}
+
+fn literal_names(pattern: &Pattern) -> impl Iterator<Item = &[u8]> {
+    let parts = if let Pattern::Path(parts) = pattern { parts.as_slice() } else { &[] };
+    parts.iter().filter_map(|part| if let Part::Literal(name) = part { Some(name.as_bytes()) } else { None })
 }
 
 impl Prefilter {
     pub(crate) fn new(lists: &[List]) -> Self {
-        let mut all = Vec::new();
+        let mut filter = Self { patterns: Vec::new(), blocks: Vec::new() };
         for (list, List { rules, .. }) in lists.iter().enumerate() {
             for (rule, patterns) in rules.iter().map(|rule| rule.patterns.iter()).enumerate() {
-                all.extend(patterns.enumerate().map(|(index, pattern)| (literal_names(pattern), (list, rule, index))));
+                for (index, pattern) in patterns.enumerate() {
+                    filter.add((list, rule, index), pattern);
+                }
             }
         }
-        Self(all)
+        filter
+    }
+
+    fn add(&mut self, index: PatternIndex, pattern: &Pattern) {
+        let (block, bit) = (self.patterns.len() / 64, self.patterns.len() % 64);
+        self.patterns.push(index);
+        self.blocks.resize(block + 1, [0; 64]);
+        for name in literal_names(pattern) {
+            self.blocks[block][hash(name)] |= 1 << bit;
+        }
     }
 
     pub(crate) fn candidates(&self, subject: &Subject) -> impl Iterator<Item = PatternIndex> + use<'_> {
-        let mut last = 0;
-        let mut all = 0;
+        let mut last = None;
+        let mut is_absent = [u64::MAX; 64];
         if let Subject::Path(names) = subject {
-            for name in names {
-                last = bit(name);
-                all |= last;
+            for hash in names.iter().map(|name| hash(name)) {
+                last = Some(hash);
+                is_absent[hash] = 0;
             }
         }
-        self.0.iter().filter(move |(needed, _)| needed & !all == 0 || needed & last != 0).map(|(_, index)| *index)
+        self.blocks.iter().zip(self.patterns.chunks(64)).flat_map(move |(block, patterns)| {
+            let need_more = block.iter().zip(&is_absent).fold(0, |all, (have, is_absent)| all | have & is_absent);
+            let mut left = !need_more | last.map_or(0, |last| block[last]);
+            std::iter::from_fn(move || {
+                let next = patterns.get(left.trailing_zeros() as usize)?;
+                left &= left - 1;
+                Some(*next)
+            })
+        })
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use agsh_common::net::NetRule;
 use agsh_patterns::names::HostName;
-use agsh_patterns::pattern::{Part, Pattern, Subject};
+use agsh_patterns::pattern::{Part, Pattern};
 use agsh_patterns::ports::Ports;
 use serde::{Deserialize, Serialize};
 
@@ -111,9 +112,9 @@ impl Recording {
 pub struct PathRule {
     pub kind: Kind,
     /// Where the rule was written, as `FILE:LINE` or `built-in`.
-    pub origin: String,
+    pub origin: Arc<str>,
     /// The rule with its key, as in `fs.deny "**/.env"`.
-    pub display: String,
+    pub display: Arc<str>,
     /// The path before the first wildcard. It is empty for an abstract socket.
     pub prefix: PathBuf,
     /// The pattern has no wildcard, and so equals `prefix`.
@@ -132,22 +133,23 @@ impl PathRule {
     }
 
     pub fn has_any_depth(&self) -> bool {
-        self.pattern.split().is_some_and(|(_, rest)| rest.contains(&Part::AnyDepth))
+        matches!(&self.pattern, Pattern::Path(parts) if parts.contains(&Part::AnyDepth))
     }
 
     /// Whether `path` matches, or lies beneath something that does.
     pub fn covers(&self, path: &Path) -> bool {
-        self.pattern.compare(&Subject::path(path)).covered
+        self.pattern.covers(path)
     }
 
     /// Whether something beneath `dir` could match.
     pub fn reaches_beneath(&self, dir: &Path) -> bool {
-        let Pattern::Path(parts) = &self.pattern else { return false };
-        let subject = Subject::path(dir);
-        // Include a `**` in the prefix, since it can match the last components of `dir` and then continue.
-        let start = |(index, part)| Pattern::Path(parts[..index + usize::from(part == &Part::AnyDepth)].to_vec());
-        (self.prefix.starts_with(dir) || dir.starts_with(&self.prefix))
-            && parts.iter().enumerate().map(start).any(|start| start.compare(&subject).exact)
+        self.may_overlap(dir) && self.pattern.reaches_beneath(dir)
+    }
+
+    /// A quick test, which is true at least if one of `prefix` and the normalized `path` is at or beneath the other.
+    pub fn may_overlap(&self, path: &Path) -> bool {
+        let (own, other) = (self.prefix.as_os_str().as_encoded_bytes(), path.as_os_str().as_encoded_bytes());
+        own.starts_with(other) || other.starts_with(own)
     }
 }
 
@@ -257,16 +259,22 @@ impl SealedManifest {
         lists.enumerate().flat_map(|(index, list)| {
             let rules = list.rules.iter().map(|rule| (rule, false));
             rules.chain(list.carve_outs.iter().map(|rule| (rule, true))).flat_map(move |(rule, is_carve_out)| {
-                rule.patterns.iter().map(move |pattern| PathRule {
-                    kind: list.kind,
-                    origin: rule.origin.clone(),
-                    display: rule.display(list.kind),
-                    prefix: pattern.split().map(|(prefix, _)| prefix).unwrap_or_default(),
-                    is_literal: pattern.as_literal().is_some(),
-                    is_carve_out,
-                    is_from_host: list.author != Author::Manifest,
-                    list: index,
-                    pattern: pattern.clone(),
+                let (origin, display): (Arc<str>, Arc<str>) =
+                    (Arc::from(rule.origin.as_str()), Arc::from(rule.display(list.kind)));
+                rule.patterns.iter().map(move |pattern| {
+                    let (prefix, is_literal) =
+                        pattern.split().map(|(it, rest)| (it, rest.is_empty())).unwrap_or_default();
+                    PathRule {
+                        kind: list.kind,
+                        origin: Arc::clone(&origin),
+                        display: Arc::clone(&display),
+                        prefix,
+                        is_literal,
+                        is_carve_out,
+                        is_from_host: list.author != Author::Manifest,
+                        list: index,
+                        pattern: pattern.clone(),
+                    }
                 })
             })
         })

@@ -62,6 +62,7 @@ impl Verb for ReadFile {
     const DESCRIPTION: &str = "Read a text file, or some `lines` from a `line` (negative: from the end) or byte \
         offset, with `numbers` if you wish. A binary file is described; base64 gives it, or shows an image.";
     const EFFECT: Effect = Effect::Reads;
+    const ONLY_READS: bool = true;
     const GIVES_MEDIA: bool = true;
     type Output = Excerpt;
 
@@ -162,6 +163,7 @@ impl Verb for ListDir {
     const NAME: &str = "list_dir";
     const DESCRIPTION: &str = "List a directory.";
     const EFFECT: Effect = Effect::Reads;
+    const ONLY_READS: bool = true;
     const LIST: Option<&str> = Some("entries");
     type Output = Directory;
 
@@ -227,6 +229,7 @@ impl Verb for FileInfo {
     const NAME: &str = "file_info";
     const DESCRIPTION: &str = "Describe a file, directory or link.";
     const EFFECT: Effect = Effect::Reads;
+    const ONLY_READS: bool = true;
     const LOGGED: &[&str] = &["kind", "mode", "modified", "created", "link", "type"];
     type Output = Info;
 

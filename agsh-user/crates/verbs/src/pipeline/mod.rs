@@ -213,7 +213,14 @@ impl PipelineOutput {
     ) -> Result<Value, Failure> {
         let answer = |result| Answer { fields: Object::from_iter([("result".into(), result)]), ..Answer::default() };
         let work = Box::new(move |call| work(call).map_ok(answer).boxed());
-        let prepared = Prepared { target: String::new(), timeout: None, handles_deadline: false, change: None, work };
+        let prepared = Prepared {
+            target: String::new(),
+            timeout: None,
+            handles_deadline: false,
+            only_reads: false,
+            change: None,
+            work,
+        };
         let mut fields = call.steps.transform(name, object(arguments), prepared).await?;
         self.calls += 1;
         Ok(fields.remove("result").unwrap_or_default())

@@ -80,7 +80,10 @@ fn describe(report: &Report) -> Vec<String> {
             report.without_kernel_events,
             "are of the landlock tier, so only their manifests and their calls were checked",
         ),
-        (report.incomplete, "could not be checked whole, since some of their events are lost, pruned or unreadable"),
+        (
+            report.incomplete,
+            "could not be checked whole, since some of their events are lost, pruned, summed up or unreadable",
+        ),
     ];
     lines.extend(
         notes
