@@ -48,12 +48,18 @@ pub fn note_vetted_process(run: u64, task: u64, worker: u32) {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn agsh_note_vetted_process(run: u64, task: u64, worker: u64) -> u64 {
-    let mut record = Record::new_zeroed();
-    // SAFETY: the helper has no preconditions.
-    record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
-    describe(&mut record, Task(task), worker as u32, true);
-    record.run = marks::of(Task(task)).0.into();
-    let _ = VETTED_FOR.insert(run, record, 0);
+    if VETTED_FOR.get_ptr(run).is_none() {
+        let _ = VETTED_FOR.insert(run, Record::new_zeroed(), 0);
+    }
+    // SAFETY: a map value stays allocated until this program returns, and only this thread uses this one.
+    if let Some(record) = VETTED_FOR.get_ptr_mut(run).map(|record| unsafe { &mut *record }) {
+        record.run = marks::of(Task(task)).0.into();
+        record.flags = 0;
+        // SAFETY: the helper has no preconditions.
+        record.time_nanos = unsafe { helper::bpf_ktime_get_boot_ns() };
+        describe(record, Task(task), worker as u32, true);
+    }
+
     opaque(0)
 }
 

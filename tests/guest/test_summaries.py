@@ -20,7 +20,10 @@ def fill(directory):
 
 @pytest.fixture
 def here(agsh, tree):
-    return Workspace(agsh, tree(OLD), "alice")
+        workspace = tree(OLD)
+    # Only root can start the services.
+    assert agsh.run(workspace, ENGINEER, "true").returncode == 0
+    return Workspace(agsh, workspace, "alice")
 
 
 def changes(agsh, here, directory):

@@ -32,6 +32,11 @@ def test_switch_rebase_stash_clone_and_worktree_give_the_right_tree(repository):
     assert (repository.read(".vscode/tasks.json"), repository.read(".env")) == ("edited\n", "KEY=1\n")
 
 
+def test_git_is_recognized_in_a_process_that_was_another_program_just_before(repository):
+    repository.works("""/usr/bin/python3 -c "import os; os.mkdir('d'); os.execlp('git', 'git', 'switch', '-q', 'other')" """)
+    assert repository.state() == "## other\n" and repository.read(".husky/pre-push") == "exit 0\n"
+
+
 def test_content_that_a_run_made_is_not_checked_out_and_nothing_changes_also_in_the_next_run(repository):
     for script in [AUTHOR + "git switch -q authored", "git switch -q authored", "git reset -q --hard authored"]:
         done = repository.run(script)
@@ -151,6 +156,7 @@ def test_a_branch_that_the_user_makes_between_runs_is_kept_too(repository, packi
 
 
 def test_a_branch_that_is_moved_through_a_symbolic_ref_is_kept(repository):
+    repository.outside("git reflog expire --expire=now --all")
     repository.works("git rev-parse other >.git/ELSEWHERE; echo ref: ELSEWHERE >.git/refs/heads/other; sleep 0.1")
     repository.works("true")
     assert "dropped refs/heads/other" in repository.run("git rev-parse main >.git/ELSEWHERE").stderr

@@ -68,10 +68,11 @@ pub fn task_kill(context: LsmContext) -> i32 {
 pub fn ptrace_access_check(context: LsmContext) -> i32 {
     confined(|sandbox| {
         let mut verdict = reach(sandbox, Action::Trace, argument(&context, 0));
-        if verdict == Verdict::ALLOW {
+        let is_vetting = is_vetting(sandbox);
+        if verdict == Verdict::ALLOW && !is_vetting {
             verdict = control(sandbox, Task::current(), Task(argument(&context, 0)));
         }
-        if verdict == Verdict::ALLOW && is_vetting(sandbox) {
+        if verdict == Verdict::ALLOW && is_vetting {
             // Read like this, the argument is a scalar, which a global function can take.
             actor::note_vetted_process(sandbox.run, peek(context.as_ptr() as u64), sandbox.worker());
         }

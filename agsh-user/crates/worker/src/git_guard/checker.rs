@@ -6,13 +6,14 @@ use std::path::Path;
 
 use agsh_common::rights::Rights;
 use agsh_sandbox::Covered;
-use agsh_sys::notify::Answer;
+use agsh_sys::notify::{Answer, Call};
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
 use crate::git_guard::checkout::Checkouts;
 use crate::git_guard::directory::{Directory, split};
 use crate::git_guard::pointers::Pointers;
+use crate::git_guard::recognize::Recognizer;
 use crate::git_guard::request::{Operation, Request};
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{remotes, settings};
@@ -27,15 +28,27 @@ pub(crate) struct GitWriteChecker {
     covered: Vec<Covered>,
     pointers: Pointers,
     checkouts: Checkouts,
+    pub recognizer: Recognizer,
 }
 
 impl GitWriteChecker {
     pub(crate) fn new(view: RunView, covered: Vec<Covered>) -> Self {
-        Self { view, covered, pointers: Pointers::default(), checkouts: Checkouts::new() }
+        Self {
+            view,
+            covered,
+            pointers: Pointers::default(),
+            checkouts: Checkouts::new(),
+            recognizer: Recognizer::default(),
+        }
     }
 
-    pub(crate) fn handle(&mut self, thread: Pid, request: Request) -> Option<Answer> {
-        let (operation, base, path) = match request {
+    pub(crate) fn handle(&mut self, call: &Call) -> Option<Answer> {
+        let thread = call.thread;
+        // Only git's `mkdir` matters, and npm makes this call several times for each file.
+        if call.number == libc::SYS_mkdir && !self.recognizer.is_git(thread) {
+            return None;
+        }
+        let (operation, base, path) = match Request::of(call)? {
             Request::Name { operation, base, path } => (operation, base, path),
             Request::StatCheckout => return self.checkouts.stat(thread),
             Request::CloseCheckout => return self.checkouts.close(&self.view, thread),
@@ -47,7 +60,7 @@ impl GitWriteChecker {
         {
             return None;
         }
-        let is_git = is_git(thread);
+        let is_git = self.recognizer.is_git(thread);
         // Libraries such as libgit2 also remove refs, so paths in a git directory are handled for any program.
         let is_in_a_git_directory = memchr::memmem::find(path.as_os_str().as_bytes(), b".git/").is_some();
         if !(is_git || is_vetted_name || is_in_a_git_directory) || matches!(name.as_bytes(), b"" | b"." | b"..") {
@@ -169,11 +182,4 @@ impl GitWriteChecker {
             _ => None,
         }
     }
-}
-
-/// Whether the thread's executable is named like git. Any program can take that name, so this only selects which calls
-/// to examine, and is not a security check.
-fn is_git(thread: Pid) -> bool {
-    let program = std::fs::read_link(format!("/proc/{thread}/exe")).unwrap_or_default();
-    program.file_name().is_some_and(|name| name == "git" || name.as_bytes().starts_with(b"git-"))
 }

@@ -14,6 +14,8 @@ mod directory;
 mod journal;
 mod pointers;
 mod rebase;
+mod recognize;
+
 mod remotes;
 mod request;
 mod server;

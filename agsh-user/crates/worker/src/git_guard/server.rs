@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use crate::commands::{Announcer, Commands};
 use crate::git_guard::checker::GitWriteChecker;
-use crate::git_guard::request::Request;
+
 use crate::git_guard::view::RunView;
 use crate::programs::{ExecWatcher, Programs};
 
@@ -52,10 +52,14 @@ impl NotifyServer {
     pub(crate) fn serve(mut self) {
         loop {
             match self.listener.receive() {
-                Ok(call) if [libc::SYS_execve, libc::SYS_execveat].contains(&call.number) => self.execs.on_exec(call),
+                Ok(call) if [libc::SYS_execve, libc::SYS_execveat].contains(&call.number) => {
+                    if let Some(checker) = &mut self.checker {
+                        checker.recognizer.note_exec();
+                    }
+                    self.execs.on_exec(call);
+                }
                 Ok(call) => {
-                    let answer =
-                        self.checker.as_mut().and_then(|checker| checker.handle(call.thread, Request::of(&call)?));
+                    let answer = self.checker.as_mut().and_then(|checker| checker.handle(&call));
                     self.listener.answer(&call, answer.unwrap_or(Answer::Continue));
                 }
                 Err(Errno::ENOENT | Errno::EINTR) => {}
