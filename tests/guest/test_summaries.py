@@ -3,12 +3,10 @@
 import base64
 import json
 
-
 import pytest
 
 from support.changes import ENGINEER, Workspace
 from support.children import decide
-
 
 FILES = 200
 OLD = {f"old/{number}": "mine\n" for number in range(FILES)}
@@ -20,7 +18,7 @@ def fill(directory):
 
 @pytest.fixture
 def here(agsh, tree):
-        workspace = tree(OLD)
+    workspace = tree(OLD)
     # Only root can start the services.
     assert agsh.run(workspace, ENGINEER, "true").returncode == 0
     return Workspace(agsh, workspace, "alice")
@@ -29,7 +27,9 @@ def here(agsh, tree):
 def changes(agsh, here, directory):
     """The last run's events about what is beneath the directory: the summaries, and the paths of the others."""
     events = agsh.events(here.listing()["run_id"], "kernel_allowed")
-    summaries = [it["summary"] for it in events if it["action"] == "summary" and it["target"] == f"{here.path}/{directory}"]
+    summaries = [
+        it["summary"] for it in events if it["action"] == "summary" and it["target"] == f"{here.path}/{directory}"
+    ]
     return summaries, [it["target"] for it in events if it["target"].startswith(f"{here.path}/{directory}/")]
 
 

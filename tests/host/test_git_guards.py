@@ -33,7 +33,9 @@ def test_switch_rebase_stash_clone_and_worktree_give_the_right_tree(repository):
 
 
 def test_git_is_recognized_in_a_process_that_was_another_program_just_before(repository):
-    repository.works("""/usr/bin/python3 -c "import os; os.mkdir('d'); os.execlp('git', 'git', 'switch', '-q', 'other')" """)
+    repository.works(
+        """/usr/bin/python3 -c "import os; os.mkdir('d'); os.execlp('git', 'git', 'switch', '-q', 'other')" """
+    )
     assert repository.state() == "## other\n" and repository.read(".husky/pre-push") == "exit 0\n"
 
 

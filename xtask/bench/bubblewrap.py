@@ -16,7 +16,7 @@ def command(workspace: str) -> list[str]:
 
 
 def seccomp_filter() -> bytes:
-    """Refuses Unix sockets and a few other calls. It looks at no other call's arguments, so the kernel caches the rest."""
+    """Refuses Unix sockets and a few other calls. The kernel caches the rest, since no argument of theirs counts."""
     program = [(LOAD, 0, 0, 0)]
     program += [(JUMP_IF_EQUAL, len(REFUSED) - index + 3, 0, call) for index, call in enumerate(REFUSED)]
     program += [(JUMP_IF_EQUAL, 0, 2, SOCKET), (LOAD, 0, 0, 16), (JUMP_IF_EQUAL, 1, 0, AF_UNIX)]

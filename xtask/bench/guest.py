@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-
 import signal
 import subprocess
 import sys
@@ -91,7 +90,14 @@ class Bench:
         self.start_time(*RUN)
 
     def add(
-        self, what: str, ours: float, against: str, theirs: float, unit: str, bound: float | None, aim: float | None = None
+        self,
+        what: str,
+        ours: float,
+        against: str,
+        theirs: float,
+        unit: str,
+        bound: float | None,
+        aim: float | None = None,
     ) -> None:
         """Times come in nanoseconds, and sizes in bytes."""
         scale = {"ns": 1, "µs": 1e3, "ms": 1e6, "KiB": 1 << 10, "MiB": MIB}.get(unit, 1)

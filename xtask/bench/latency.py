@@ -37,4 +37,6 @@ def read_file(agsh: Installation, sheet: Sheet) -> None:
         [*calls, "read_file", str(file), "--", *agsh.command("mcp", "--role", "engineer")],
         [*calls, "read_text_file", str(file), "--", *server],
     )
-    sheet.add(Figure("`read_file` of 4 KiB, on the host", ours / 1e3, "server-filesystem", theirs / 1e3, "µs", 0.8, 0.4))
+    sheet.add(
+        Figure("`read_file` of 4 KiB, on the host", ours / 1e3, "server-filesystem", theirs / 1e3, "µs", 0.8, 0.4)
+    )

@@ -43,7 +43,7 @@ def pack_npm(archive: tarfile.TarFile, scratch: Path) -> None:
     project = scratch / "project"
     project.mkdir()
     (project / "package.json").write_text(json.dumps({"dependencies": DEPENDENCIES}))
-        # Without each package's address in the lock file, npm would have to ask the registry for it.
+    # Without each package's address in the lock file, npm would have to ask the registry for it.
     output(*npm, "--omit-lockfile-registry-resolved=false", "--cache", scratch / "cache", cwd=project)
     archive.add(scratch / "cache/_cacache", "/memory/npm-cache/_cacache")
     for name in ["package.json", "package-lock.json"]:

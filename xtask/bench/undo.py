@@ -58,14 +58,18 @@ def write_time(agsh: Installation, flags: list[str], number: int) -> float:
 
 def measure(large: Installation, sheet: Sheet) -> None:
     fill(large, 100_000)
-    rounds = [(*(part for way in WAYS for part in start_and_end(large, way)), git_status(large)) for _ in range(amount(15))]
+    rounds = [
+        (*(part for way in WAYS for part in start_and_end(large, way)), git_status(large)) for _ in range(amount(15))
+    ]
     start, end, plain_start, plain_end, status = map(statistics.median, zip(*rounds, strict=True))
     for part, added in (("start", start - plain_start), ("end", end - plain_end)):
         sheet.add(Figure(f"Added to a run's {part}, in 100,000 files", added, "`git status`", status, "ms", 1.5))
 
     with installed() as small:
         fill(small, 1000)
-        writes = [[write_time(agsh, way, number) for agsh in (large, small) for way in WAYS] for number in range(amount(15))]
+        writes = [
+            [write_time(agsh, way, number) for agsh in (large, small) for way in WAYS] for number in range(amount(15))
+        ]
     in_large, plain_large, in_small, plain_small = map(statistics.median, zip(*writes, strict=True))
     work = "Added to a `write_file`, in 100,000 files"
     sheet.add(Figure(work, in_large - plain_large, "in 1,000", in_small - plain_small, "µs", 1.25))
