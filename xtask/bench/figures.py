@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from effort import IS_BRIEF
+
 
 @dataclass
 class Figure:
@@ -23,7 +25,10 @@ class Figure:
         return self.ours / self.theirs if self.theirs else math.inf
 
     def row(self) -> str:
-        ours, theirs = (f"{value:,.{0 if value >= 100 else 1}f} {self.unit}" for value in (self.ours, self.theirs))
+        ours, theirs = (
+            f"{value:,.{0 if value >= 100 or not self.unit else 1}f} {self.unit}".strip()
+            for value in (self.ours, self.theirs)
+        )
         goals = [
             "" if goal is None else f"{goal:g}, {'met' if self.ratio <= goal else missed}"
             for goal, missed in [(self.bound, "**missed**"), (self.aim, "missed")]
@@ -37,10 +42,14 @@ class Sheet:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.figures = {figure.what: figure for figure in load(path)}
-        print("| Work | agsh | Against | Ratio | Bound | Aim |\n|---|---|---|---|---|---|", flush=True)
+        if not IS_BRIEF:
+            print("| Work | agsh | Against | Ratio | Bound | Aim |\n|---|---|---|---|---|---|", flush=True)
 
     def add(self, figure: Figure) -> None:
-        print(figure.row(), flush=True)
+        row = figure.row()
+        print(f"ran: {figure.what}" if IS_BRIEF else row, flush=True)
+        if IS_BRIEF:
+            return
         self.figures[figure.what] = figure
         self.path.write_text(json.dumps([asdict(figure) for figure in self.figures.values()]))
 
