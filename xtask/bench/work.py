@@ -7,9 +7,10 @@ import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic_ns
 
 from disk import MEMORY, TOP, Root, outside
-from effort import amount
+from effort import IS_BRIEF, amount
 
 FILES = amount(3000, 100)
 CONFIGURE = f"""i=0
@@ -72,9 +73,13 @@ def prepare(root: Root, name: str, manifest: str) -> None:
 
 def time(root: Root, name: str, *wrapper: str) -> int:
     """The nanoseconds from the wrapper's start to its end, less those for an empty script."""
+    if IS_BRIEF:
+        began = monotonic_ns()
+        root.output(*wrapper, "sh", "-ec", WORK[name].script, directory=f"{MEMORY}/{name}")
+        return monotonic_ns() - began
 
     def repeat(script: str) -> int:
-        words = ["meter", "repeat", str(amount(WORK[name].times)), "--", *wrapper, "sh", "-ec", script]
+        words = ["meter", "repeat", str(WORK[name].times), "--", *wrapper, "sh", "-ec", script]
         return root.numbers(*words, directory=f"{MEMORY}/{name}")[0]
 
     return repeat(WORK[name].script) - repeat(":")
