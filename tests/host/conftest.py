@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("--half")) is not None:
+    if (half := config.getoption("--half", default=None)) is not None:
         files = sorted({item.path for item in items})[half::2]
         config.hook.pytest_deselected(items=[item for item in items if item.path not in files])
         items[:] = [item for item in items if item.path in files]
