@@ -294,7 +294,6 @@ impl<const PATH: usize, const COMPONENT: usize> Loop for CopyPath<PATH, COMPONEN
             self.whole = 1;
             return false;
         }
-
         let end = self.len + len;
         if len >= COMPONENT as u64 || end >= PATH as u64 {
             return false;

@@ -178,7 +178,9 @@ def test_a_kill_leaves_a_whole_file_and_no_other(agsh, tree, seed, figure, way, 
         if victim == "caller":
             mcp.process.kill()
             mcp.process.wait(PATIENCE)
-        os.kill(worker, signal.SIGKILL if victim == "worker" else signal.SIGCONT)
+        # The worker can have ended with its caller.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL if victim == "worker" else signal.SIGCONT)
         eventually(lambda worker=worker: not is_alive(worker), "the worker is gone")
         mcp.process.communicate(timeout=PATIENCE)
         is_whole = (root / "a").read_text() in (old, new)

@@ -7,8 +7,9 @@ use aya_ebpf::EbpfContext as _;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 
-use super::path::{Change, Log, check_found, check_path, refuse_in_place, require, set_attributes};
-use crate::hooks::path::set_found_attributes;
+use super::path::{
+    Change, Log, check_found, check_path, refuse_in_place, require, set_attributes, set_found_attributes,
+};
 use crate::kernel::{Dentry, File, Task, argument, layout, load, peek};
 use crate::sandbox::{Verdict, confined};
 use crate::{exec_details, walk};

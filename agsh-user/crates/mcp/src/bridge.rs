@@ -169,7 +169,6 @@ impl Bridge {
 
     async fn try_call(&self, request: &Request, progress: Option<&ProgressSender>) -> Result<Outcome, BridgeError> {
         let (_permit, connection) = wait_in_queue(self.acquire_connection(&self.calls), progress).await?;
-
         // Send and receive concurrently: the broker reads a large request only once it has capacity for it, and sends
         // heartbeats until then.
         let sent = async { connection.send(request).await.map_err(|error| send_error(&error)) };

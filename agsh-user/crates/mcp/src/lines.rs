@@ -25,7 +25,6 @@ pub(crate) enum Line {
 /// Returns the next line and the number of its bytes that stay in memory, or `None` at the end of `input`.
 pub(crate) async fn read(input: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Option<(Line, usize)>> {
     let mut line = Vec::new();
-
     if read_more(input, &mut line).await? == 0 {
         return Ok(None);
     }

@@ -83,7 +83,6 @@ fn serve(args: &Args) -> anyhow::Result<u8> {
             None => Ok(serve_stdio(bridge, args.max_result_bytes).await?),
         }
     });
-
     runtime.shutdown_background();
     let run = launched.as_ref().map(Launched::run);
     if let Some(launched) = launched {
