@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support.agsh import eventually
+from support.agsh import PATIENCE, eventually
 from support.mcp_client import Mcp
 from support.mcp_http import META, begin, serving_mcp
 from support.session import FILES, MANIFEST, Session
@@ -126,3 +126,18 @@ def test_and_those_of_another_client_of_the_run_which_hears_why(agsh, tree):
         (workspace / "go").touch()
         assert not any(mcp.receive()["result"]["isError"] for _ in held)
         eventually(lambda: heard().count('"isError":false') == 2, "both are made")
+
+
+def test_standard_input_and_output_can_be_files(agsh, tree, tmp_path):
+    about = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "script", "version": "1"}}
+    requests = [
+        {"id": 1, "method": "initialize", "params": about},
+        {"method": "notifications/initialized"},
+        {"id": 2, "method": "tools/call", "params": {"name": "read_file", "arguments": {"path": "a"}}},
+    ]
+    (tmp_path / "in").write_text("".join(json.dumps({"jsonrpc": "2.0", **it}) + "\n" for it in requests))
+    with (tmp_path / "in").open() as stdin, (tmp_path / "out").open("w") as stdout:
+        flags = agsh.flags(tree({"a": "content"}), 'extends = ["reader"]')
+        assert agsh.start("mcp", *flags, stdin=stdin, stdout=stdout).wait(PATIENCE) == 0
+    replies = [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+    assert [it["id"] for it in replies] == [1, 2] and "content" in replies[1]["result"]["content"][0]["text"]
