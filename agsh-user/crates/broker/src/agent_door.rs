@@ -85,10 +85,10 @@ async fn serve_connection(connection: UnixStream, broker: Arc<Broker>) -> std::i
                 let mut tools = run.context.services.servers.changes();
                 while known.as_ref() == Some(&run.context.verb_names()) {
                     tokio::select! {
-                                            _ = evaluators.changed() => {}
-                    _ = tools.changed() => {}
-                                            () = connection.hung_up() => return Ok(()),
-                                        }
+                        _ = evaluators.changed() => {}
+                        _ = tools.changed() => {}
+                        () = connection.hung_up() => return Ok(()),
+                    }
                 }
                 connection.send(&run.context.verb_names()).await?;
             }
@@ -100,7 +100,6 @@ async fn serve_connection(connection: UnixStream, broker: Arc<Broker>) -> std::i
             Request::Call { verb, arguments, progress, result_limit, client } => {
                 caller.client = client.chars().take(MAX_CLIENT_CHARS).collect();
                 caller.result_limit = result_limit;
-
                 let (progress_sender, updates) = watch::channel(String::new());
                 let hung_up = connection.hung_up();
                 let call = async {

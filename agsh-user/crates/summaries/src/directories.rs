@@ -68,7 +68,7 @@ impl Directories {
 
     pub(crate) fn add(&mut self, place: Place, run: u64, now_nanos: u64) {
         self.forget(&place);
-        self.arrivals.retain(|(time, _)| now_nanos < time + RENAME_NANOS);
+        self.expire_arrivals(now_nanos);
         let may_be_replaced = self.arrivals.iter().any(|(_, arrival)| arrival.holds(&place));
         if !may_be_replaced && self.makers.len() < MAX_DIRECTORIES && place.path_len() <= MAX_PATH_BYTES {
             self.makers.insert(place, run);
@@ -78,12 +78,16 @@ impl Directories {
     /// Notes the event of a directory's move to `place`. An event comes before its system call does anything. So the
     /// event of a `mkdir` that fails can come after it, and name what the move then brings.
     pub(crate) fn expect_arrival(&mut self, mut place: Place, now_nanos: u64) {
-        self.arrivals.retain(|(time, _)| now_nanos < time + RENAME_NANOS);
+        self.expire_arrivals(now_nanos);
         if self.arrivals.len() == MAX_ARRIVALS {
             self.arrivals.clear();
             place = Place::EVERYWHERE;
         }
         self.arrivals.push((now_nanos, place));
+    }
+
+    fn expire_arrivals(&mut self, now_nanos: u64) {
+        self.arrivals.retain(|(time, _)| now_nanos < time + RENAME_NANOS);
     }
 
     /// Forgets the directories at, above and beneath `place`.
