@@ -25,6 +25,11 @@ impl Stat {
         Self::parse(&text::from_bytes(&bytes)).ok_or_else(|| Error::new(format!("/proc/{pid}/stat is malformed")))
     }
 
+    /// When the process started, on `CLOCK_BOOTTIME`, rounded down to a tick.
+    pub fn start_nanos(&self) -> u64 {
+        self.start_ticks.saturating_mul(1_000_000_000 / TICKS_PER_SECOND)
+    }
+
     /// A process chooses its own name, which may contain spaces and parentheses, so the name ends at the last `) `.
     fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
