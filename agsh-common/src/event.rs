@@ -97,7 +97,7 @@ pub struct Record {
     /// For a path, `low` is the id of the thread on the host, which pairs the two events of a rename or a link.
     pub address: Address,
     pub process_name: [u8; 16],
-    /// The process id in the host's PID namespace.
+    /// The process id in the services' PID namespace.
     pub pid: u32,
     /// Links the event to a verb call. It is an id in the run's PID namespace: the thread id if the worker itself
     /// acted, and otherwise the session id of the ancestor process that is the worker's child.
@@ -116,7 +116,7 @@ pub struct Record {
     /// The rights that were needed; for a denial, only those that were missing.
     pub need: Rights,
     pub flags: u8,
-    /// The host's process id of the command that the process belongs to, if the run's own command started that one.
+    /// Like `pid`, the id of the command that the process belongs to, if the run's own command started that one.
     /// With [`Self::UNDER_THREAD`], it is instead the worker's thread that started the process's subreaper.
     pub command: u32,
 }

@@ -31,8 +31,29 @@ pub enum Source {
     /// The number of arguments that a hook's program receives. The hook's `security_*` function may take different
     /// ones.
     Arguments(&'static str),
+    /// The byte offset of an element in an array of 64-bit words.
+    Element(&'static str, u64),
+    Constant(u64),
+    /// A fact about where the services run.
+    Placed(fn(&Placement) -> u64),
+}
+
+/// Where the services are among the host's cgroups and PID namespaces. Outside a container both levels are zero.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
     /// The id of the cgroup that holds all runs.
-    ParentCgroup,
+    pub parent_cgroup: u64,
+    /// The id of its parent, which is the root cgroup or the container's.
+    pub top_cgroup: u64,
+    /// The depth of `top_cgroup` beneath the host's root cgroup.
+    pub top_level: u64,
+    /// The depth of the services' PID namespace.
+    pub pid_level: u64,
+}
+
+/// Returns the source for the processor that agsh is built for.
+const fn by_processor(x86_64: Source, arm64: Source) -> Source {
+    if cfg!(target_arch = "aarch64") { arm64 } else { x86_64 }
 }
 
 macro_rules! layout {
@@ -47,7 +68,7 @@ macro_rules! layout {
             pub const UNSET: Self = Self { $($field: 0,)* };
 
             pub fn resolve<E>(mut find: impl FnMut(Source) -> Result<u64, E>) -> Result<Self, E> {
-                use Source::{Arguments, Bit, Offset, Optional, ParentCgroup};
+                use Source::{Arguments, Bit, Constant, Element, Offset, Optional, Placed};
                 Ok(Self { $($field: find($source)?,)* })
             }
         }
@@ -55,7 +76,13 @@ macro_rules! layout {
 }
 
 layout! {
-    parent_cgroup: ParentCgroup,
+    parent_cgroup: Placed(|place| place.parent_cgroup),
+    parent_level: Placed(|place| place.top_level + 1),
+    run_level: Placed(|place| place.top_level + 2),
+    top_cgroup: Placed(|place| place.top_cgroup),
+    top_level: Placed(|place| place.top_level),
+    services_pid_level: Placed(|place| place.pid_level),
+    execveat_number: by_processor(Constant(322), Constant(281)),
     setattr_arguments: Arguments("inode_setattr"),
     rename_arguments: Arguments("path_rename"),
     mmap_arguments: Arguments("mmap_file"),
@@ -86,9 +113,9 @@ layout! {
     file_flags: Offset(&["file.f_flags"]),
     binprm_file: Offset(&["linux_binprm.file"]),
     binprm_interpreter: Offset(&["linux_binprm.interp"]),
-    registers_call: Offset(&["pt_regs.orig_ax"]),
-    registers_second: Offset(&["pt_regs.si"]),
-    registers_third: Offset(&["pt_regs.dx"]),
+    registers_call: by_processor(Offset(&["pt_regs.orig_ax"]), Offset(&["pt_regs.syscallno"])),
+    registers_second: by_processor(Offset(&["pt_regs.si"]), Element("pt_regs.regs", 1)),
+    registers_third: by_processor(Offset(&["pt_regs.dx"]), Element("pt_regs.regs", 2)),
     fs_directory: Offset(&["fs_struct.pwd.dentry"]),
     task_fs: Offset(&["task_struct.fs"]),
     task_leader: Offset(&["task_struct.group_leader"]),

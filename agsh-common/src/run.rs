@@ -8,8 +8,6 @@ use crate::event::Action;
 pub const MAX_RUNS: usize = 1024;
 /// The most tables on one host, including the fallback tables of runs that hold grants.
 pub const MAX_TABLES: usize = 4 * MAX_RUNS;
-/// The level of the cgroup that holds all runs, counted from the root. Each run is a child of it.
-pub const PARENT_LEVEL: i32 = 1;
 /// How many of its own bound sockets a run can reach without a `connect` rule.
 pub const OWN_SOCKETS: usize = 128;
 /// The size of the cache of changed files and UDP peers that were already reported. An evicted key is simply reported
@@ -25,7 +23,8 @@ pub const CANARY_ERRNO: i32 = 125;
 pub struct RunState {
     /// Non-zero while the run has no table yet and only agsh's own set-up code is in it.
     pub preparing: u32,
-    /// The worker's process id on the host.
+    /// The worker's process id on the host. Services in a container cannot know it, so the first hook that the worker
+    /// passes notes it.
     pub worker: u32,
     /// The number of denials, whether or not they were reported.
     pub denials: u64,

@@ -94,8 +94,8 @@ pub fn describe_current(record: &mut Record, worker: u32, is_bulk: bool) {
 fn describe(record: &mut Record, task: Task, worker: u32, may_reuse: bool) {
     // SAFETY: the helper is given the size of the buffer.
     unsafe { helper::bpf_probe_read_kernel(record.process_name.as_mut_ptr().cast(), 16, task.name() as *const _) };
-    record.pid = task.tgid();
-    if record.pid == worker {
+    record.pid = task.reported_tgid();
+    if task.tgid() == worker {
         record.origin = task.local_thread();
         record.command = 0;
         return;
@@ -140,9 +140,9 @@ fn trace(record: &mut Record, task: Task, worker: u32) {
         record.flags |= Record::UNDER_THREAD;
         parent.local_thread()
     } else if climb.leader.0 != 0 {
-        climb.leader.tgid()
+        climb.leader.reported_tgid()
     } else {
-        climb.below.tgid()
+        climb.below.reported_tgid()
     };
 }
 

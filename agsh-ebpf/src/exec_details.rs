@@ -93,7 +93,7 @@ impl<const TEXT: usize> Entry<TEXT> {
         self.details.place_len = place_len as u32;
         self.details.is_whole = copy.whole as u32;
         self.record.action = action as u8;
-        self.record.pid = task.tgid();
+        self.record.pid = task.reported_tgid();
         self.record.name_len = (size_of::<Details>() as u64 + copy.len) as u16;
         // SAFETY: the first helper has no preconditions, and the second is given the size of the buffer.
         unsafe {
@@ -107,10 +107,9 @@ impl<const TEXT: usize> Entry<TEXT> {
 /// Returns the `argv` of the current system call, which is `execve` or `execveat`.
 #[inline(always)]
 fn arguments() -> u64 {
-    const EXECVEAT: u64 = 322;
     // SAFETY: the helper is given the current task.
     let registers = unsafe { helper::bpf_task_pt_regs(Task::current().0 as *mut _) }.cast_unsigned();
-    let is_at = peek::<u64>(registers + layout!(registers_call)) == EXECVEAT;
+    let is_at = u64::from(peek::<u32>(registers + layout!(registers_call))) == layout!(execveat_number);
     let (second, third) = (peek(registers + layout!(registers_second)), peek(registers + layout!(registers_third)));
     if is_at { third } else { second }
 }
@@ -134,7 +133,7 @@ impl Loop for CopyAncestors {
         let ancestor = unsafe { &mut *self.into.add(index) };
         let parent = self.task.parent().leader();
         let is_past_the_top = u64::from(self.task.tgid()) == self.top;
-        ancestor.pid = if is_past_the_top { 0 } else { parent.tgid().into() };
+        ancestor.pid = if is_past_the_top { 0 } else { parent.reported_tgid().into() };
         ancestor.started_nanos = parent.started();
         // SAFETY: the helper is given the size of the buffer.
         unsafe { helper::bpf_probe_read_kernel(ancestor.name.as_mut_ptr().cast(), 16, parent.name() as *const _) };

@@ -6,7 +6,7 @@
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 #![no_std]
 #![no_main]
-#![feature(core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has atomic addition only as an intrinsic")]
 #![expect(unsafe_code, reason = "kernel memory, maps and helpers are all reached through raw pointers")]
 #![expect(clippy::inline_always, reason = "the verifier loses bounds across calls, and the stack is 512 bytes")]

@@ -42,6 +42,11 @@ extern "C" fn agsh_is_refused_outside(program: u64) -> u64 {
     if PROGRAMS.get_ptr([0; size_of::<ProgramName>()]).is_none() {
         return opaque(0);
     }
+    // A container's policy holds only for the container's own processes.
+    // SAFETY: the helper has no preconditions.
+    if unsafe { helper::bpf_get_current_ancestor_cgroup_id(layout!(top_level) as i32) } != layout!(top_cgroup) {
+        return opaque(0);
+    }
     // For a script the hook is called again, with the interpreter's path here.
     let path: u64 = peek(program + layout!(binprm_interpreter));
     let mut last = FindLastName { next: path, name: path };

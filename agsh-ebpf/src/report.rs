@@ -15,7 +15,7 @@ use aya_ebpf::btf_maps::{LruHashMap, RingBuf};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helper};
 use aya_ebpf::macros::btf_map;
 
-use crate::kernel::{Dentry, Loop, opaque, peek, unknown_zero};
+use crate::kernel::{Barrier, Dentry, Loop, opaque, peek, unknown_zero};
 use crate::sandbox::{self, Sandbox, Verdict};
 use crate::{actor, marks, switches};
 
@@ -153,7 +153,10 @@ unsafe extern "C" fn agsh_throw(report: *const Report, index: u64) -> u64 {
     let Some(switch) = switches::state(id) else { return opaque(0) };
     // SAFETY: both pointers are to words of a map value.
     let set = |word: &mut u32| unsafe { core::ptr::write_volatile(word, 1) };
+    let mut barrier = Barrier::new();
     set(&mut switch.is_thrown);
+    // Whoever sees the data that this call is about to get must also see the switch. `agsh_thrown` has the other half.
+    barrier.full();
     if switch.is_described != 0 || SEEN.insert([id, 0, 0, 0], 0, BPF_NOEXIST.into()) == Err(-EEXIST) {
         return opaque(0);
     }
@@ -166,6 +169,8 @@ unsafe extern "C" fn agsh_throw(report: *const Report, index: u64) -> u64 {
         switch.record.name_len = copy.len as u16;
         switch.record.flags |= if copy.whole == 0 { Record::CUT } else { 0 };
     }
+    // The enforcer reads the cause once it has seen this word.
+    barrier.full();
     set(&mut switch.is_described);
     opaque(0)
 }

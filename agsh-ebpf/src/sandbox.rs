@@ -1,11 +1,11 @@
 //! Finds the run and the table of the current task, and defines the verdicts that a hook can return.
 
 use agsh_common::marks::command_key;
-use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, MAX_TABLES, PARENT_LEVEL, REPORTED_KEYS, RunState};
+use agsh_common::run::{CANARY_ERRNO, MAX_RUNS, MAX_TABLES, REPORTED_KEYS, RunState};
 use agsh_common::table::Table;
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::btf_maps::{Array, HashMap, HashOfMaps};
-use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated as helper};
 use aya_ebpf::macros::btf_map;
 
 use crate::kernel::{layout, opaque};
@@ -92,11 +92,11 @@ pub fn confined(check: impl FnOnce(Sandbox) -> Verdict) -> i32 {
 pub fn confined_or(outside: impl FnOnce() -> i32, check: impl FnOnce(Sandbox) -> Verdict) -> i32 {
     // The test is on an ancestor cgroup and not on the task's own, so it also covers cgroups nested in a run's.
     // SAFETY: the helper has no preconditions.
-    if unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL) } != layout!(parent_cgroup) {
+    if unsafe { helper::bpf_get_current_ancestor_cgroup_id(layout!(parent_level) as i32) } != layout!(parent_cgroup) {
         return outside();
     }
     // SAFETY: the helper has no preconditions.
-    let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
+    let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(layout!(run_level) as i32) };
     let mut table = table(run);
     if table.is_some_and(|table| table.fallbacks[0].from_nanos != 0 || table.flags & Table::HAS_COMMANDS != 0) {
         table = self::table(agsh_key_now(run));
@@ -156,7 +156,11 @@ pub fn errno(verdict: Verdict) -> i32 {
 /// Any other such cgroup is not a run, and is denied.
 #[inline(never)]
 fn without_table(run: u64) -> Verdict {
-    if state(run).is_some_and(|state| state.preparing != 0) {
+    if let Some(state) = state(run).filter(|state| state.preparing != 0) {
+        // The cgroup's first process is the worker.
+        if state.worker == 0 {
+            state.worker = (bpf_get_current_pid_tgid() >> 32) as u32;
+        }
         return Verdict::ALLOW;
     }
     // There is no run to attribute an event to, so the message goes to the enforcer's own log.

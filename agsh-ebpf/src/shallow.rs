@@ -8,7 +8,7 @@ use agsh_common::layout::usual_dentry::{INLINE_NAME, NAME_LEN, PARENT, SEQ};
 use agsh_common::table::{MAX_STATES, NAME_DECIDED, Table};
 
 use crate::feed::agsh_feed;
-use crate::kernel::{Dentry, layout, load, opaque, peek};
+use crate::kernel::{Barrier, Dentry, layout, load, opaque, peek};
 
 /// Flags above the 16 bits of an automaton state. `SETTLED` means that no further name can change the state. `GAVE_UP`,
 /// or any higher bit, means that the state is invalid.
@@ -30,14 +30,14 @@ pub fn state(table: &Table, root: Dentry, start: u16, leaf: Dentry) -> Option<u1
         return None;
     }
     // Each level takes 16 of the stack's 512 bytes.
-    let state = <Four<Four<Four<TooDeep>>>>::state(table, root, start.into(), leaf);
+    let state = <Four<Four<Four<TooDeep>>>>::state(table, root, start.into(), leaf, &mut Barrier::new());
     (state < GAVE_UP).then_some(state as u16)
 }
 
 /// Recursion at the type level, which the compiler unrolls. A loop over an array of dentries would not work, because
 /// the verifier loses a pointer's type once it is stored in an array.
 trait Climb {
-    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64;
+    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry, barrier: &mut Barrier) -> u64;
 }
 
 struct Level<Above>(Above);
@@ -45,18 +45,21 @@ struct TooDeep;
 
 impl Climb for TooDeep {
     #[inline(always)]
-    fn state(_: &Table, _: Dentry, _: u64, _: Dentry) -> u64 {
+    fn state(_: &Table, _: Dentry, _: u64, _: Dentry, _: &mut Barrier) -> u64 {
         GAVE_UP
     }
 }
 
 impl<Above: Climb> Climb for Level<Above> {
     #[inline(always)]
-    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry) -> u64 {
+    fn state(table: &Table, root: Dentry, start: u64, dentry: Dentry, barrier: &mut Barrier) -> u64 {
         // The count is odd during a rename. Clearing its lowest bit makes the later comparison fail in that case.
-        let seq_now = || u64::from(load::<u32>(dentry.0 + SEQ));
-        let (seq, parent) = (seq_now() & !1, load::<Dentry>(dentry.0 + PARENT));
-        let mut state = if parent == root { start } else { Above::state(table, root, start, parent) };
+        // A rename makes the count odd, changes the parent and the name, and makes it even, with a write barrier
+        // between the steps. If the parent or the name could be loaded ahead of the count, they could be those from
+        // before a rename that the count already includes.
+        let seq = barrier.load_first::<SEQ>(dentry.0) & !1;
+        let parent = load::<Dentry>(dentry.0 + PARENT);
+        let mut state = if parent == root { start } else { Above::state(table, root, start, parent, barrier) };
         if state < SETTLED {
             let (len, word) = (u64::from(load::<u32>(dentry.0 + NAME_LEN)), load::<u64>(dentry.0 + INLINE_NAME));
             let known = &table.states[state as usize % MAX_STATES];
@@ -67,7 +70,9 @@ impl<Above: Climb> Climb for Level<Above> {
                 unsafe { agsh_descend(table, state, len, word, if len > 8 { dentry.name() } else { 0 }) }
             };
         }
-        state | (seq_now() ^ seq) << GAVE_UP.ilog2()
+        // If this load could overtake the others, it could miss a rename of which they saw a part. It also has to follow
+        // the parent's, so that the parent's interval lies within this one.
+        state | (barrier.load_last::<SEQ>(dentry.0) ^ seq) << GAVE_UP.ilog2()
     }
 }
 

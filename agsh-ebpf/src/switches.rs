@@ -5,7 +5,7 @@ use agsh_common::run::MAX_RUNS;
 use aya_ebpf::btf_maps::HashMap;
 use aya_ebpf::macros::btf_map;
 
-use crate::kernel::opaque;
+use crate::kernel::{Barrier, opaque};
 use crate::sandbox::ON_DEMAND;
 
 #[btf_map]
@@ -39,6 +39,9 @@ pub fn thrown(run: u64) -> u8 {
 extern "C" fn agsh_thrown(run: u64) -> u64 {
     // SAFETY: an entry is never modified, and stays allocated until this program returns.
     let Some(ids) = (unsafe { SWITCH_IDS.get(run) }) else { return opaque((1 << MAX_SWITCHES) - 1) };
+    // A send has copied its data by now. If another thread read that from a file which throws a switch, the loads below
+    // must see the switch, and so must not be made ahead of the copy.
+    Barrier::new().full();
     let mut thrown = 0;
     for (index, &id) in ids.iter().enumerate() {
         if id == 0 {

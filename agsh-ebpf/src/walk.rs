@@ -11,7 +11,7 @@ use agsh_common::table::{Device, NAME_DECIDED, Table};
 
 use crate::feed::agsh_feed;
 use crate::found::{END_BITS, FOLDED, Found, Plan, REACHED, UNFINISHED};
-use crate::kernel::{Dentry, Loop, forget, opaque, unknown_zero};
+use crate::kernel::{Barrier, Dentry, Loop, forget, opaque, unknown_zero};
 use crate::sandbox::Sandbox;
 use crate::shallow;
 
@@ -195,19 +195,21 @@ impl Walk<'_> {
     fn feed(&mut self, child: Dentry, is_leaf: bool) -> bool {
         let mut state = self.state as u16;
         let offset = self.offset;
+        let mut barrier = Barrier::new();
         // The verifier treats the difference of two pointers as a scalar.
         let identity = opaque(child.0.wrapping_sub(self.root.0));
         if offset == 0 {
             if self.encoding != 0 && self.above.inode().folds_case() {
                 return self.finish(FOLDED);
             }
-            (self.named, self.seq) = (identity, child.seq());
+            (self.named, self.seq) = (identity, child.seq_before(&mut barrier));
             state = self.table.step(state, b'/');
         }
         let len = child.name_len();
         let word = child.name_word(offset, len);
-        // x86 does not reorder loads. Other architectures would need read barriers around these.
-        let moved = child.parent() != self.above || child.seq() != self.seq || self.seq & 1 != 0;
+        // The loads of the name and the parent lie between the two barriers, so an unchanged count means that they
+        // belong together. The climb needs no barrier, since it only proposes a child, which this checks.
+        let moved = child.parent() != self.above || child.seq_after(&mut barrier) != self.seq || self.seq & 1 != 0;
         if moved || identity != self.named || word as u8 == 0 {
             return self.restart();
         }

@@ -9,13 +9,12 @@
 
 use agsh_common::marks::Marks;
 use agsh_common::net::{Address, NetRequest, flag};
-use agsh_common::run::PARENT_LEVEL;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::cgroup_skb;
 use aya_ebpf::programs::SkBuffContext;
 
 use super::gateway;
-use crate::kernel::Sock;
+use crate::kernel::{Sock, layout};
 use crate::names::gateway_owner;
 use crate::sandbox::Sandbox;
 use crate::{layers, marks, net_layers, report, sandbox};
@@ -37,7 +36,7 @@ const IPV6_BYTES: usize = 40;
 #[cgroup_skb]
 pub fn egress(packet: SkBuffContext) -> i32 {
     // SAFETY: the helper is given this program's own packet.
-    let run = || unsafe { helper::bpf_skb_ancestor_cgroup_id(packet.skb.skb, PARENT_LEVEL + 1) };
+    let run = || unsafe { helper::bpf_skb_ancestor_cgroup_id(packet.skb.skb, layout!(run_level) as i32) };
     match packet.load::<[u8; 20]>(0) {
         Ok([PLAIN_IPV4, _, _, _, _, _, _, _, _, protocol, _, _, s1, s2, s3, s4, a, b, c, d]) => {
             let destination = Address::v4(u32::from_be_bytes([a, b, c, d]));
@@ -116,7 +115,7 @@ fn receiver(packet: &SkBuffContext, protocol: u32, is_v4: bool) -> u64 {
         if sock.is_null() {
             return 0;
         }
-        let run = helper::bpf_sk_ancestor_cgroup_id(sock.cast(), PARENT_LEVEL + 1);
+        let run = helper::bpf_sk_ancestor_cgroup_id(sock.cast(), layout!(run_level) as i32);
         helper::bpf_sk_release(sock.cast());
         run
     }

@@ -11,12 +11,11 @@ use core::ptr::{read_volatile, write_volatile};
 use agsh_common::marks::Marks;
 use agsh_common::names::DNS_PORT;
 use agsh_common::net::Address;
-use agsh_common::run::PARENT_LEVEL;
 use aya_ebpf::helpers::generated as helper;
 use aya_ebpf::macros::{cgroup_sock_addr, socket_filter};
 use aya_ebpf::programs::{SkBuffContext, SockAddrContext};
 
-use crate::kernel::Sock;
+use crate::kernel::{Sock, layout};
 use crate::marks;
 use crate::names::gateway_owner;
 
@@ -70,7 +69,7 @@ fn turn(context: &SockAddrContext, address: Address, port: u16) -> i32 {
 #[inline(always)]
 fn note_marks(context: &SockAddrContext) -> Marks {
     // SAFETY: the helper has no preconditions.
-    let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(PARENT_LEVEL + 1) };
+    let run = unsafe { helper::bpf_get_current_ancestor_cgroup_id(layout!(run_level) as i32) };
     let marks = marks::current(run);
     if marks.serial() != 0 {
         // SAFETY: the helper is given this program's own context.

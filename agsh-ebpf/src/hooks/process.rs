@@ -20,7 +20,7 @@ fn reach(sandbox: Sandbox, action: Action, target: u64) -> Verdict {
     if target.run() == sandbox.run && (pid != sandbox.worker() || pid == Task::current().tgid()) {
         return Verdict::ALLOW;
     }
-    Report::new(sandbox, action, pid).decide(Verdict::EPERM)
+    Report::new(sandbox, action, target.reported_tgid()).decide(Verdict::EPERM)
 }
 
 /// Denies control over a process that has rights which `tracer` lacks.
@@ -32,7 +32,7 @@ fn control(sandbox: Sandbox, tracer: Task, target: Task) -> Verdict {
     if gains_nothing || tracer.tgid() == sandbox.worker() {
         return Verdict::ALLOW;
     }
-    Report::new(sandbox, Action::Trace, target.tgid()).because(Cause::Unrestricted).decide(Verdict::EPERM)
+    Report::new(sandbox, Action::Trace, target.reported_tgid()).because(Cause::Unrestricted).decide(Verdict::EPERM)
 }
 
 /// Lets only the worker change the limit that holds the marks of `target`.
@@ -42,7 +42,7 @@ fn mark(sandbox: Sandbox, target: Task, hard_limit: u64) -> Verdict {
         return Verdict::ALLOW;
     }
     if Task::current().tgid() != sandbox.worker() {
-        return Report::new(sandbox, Action::ChangeMarks, target.tgid()).decide(Verdict::EPERM);
+        return Report::new(sandbox, Action::ChangeMarks, target.reported_tgid()).decide(Verdict::EPERM);
     }
     let serial = Marks::of_limit(hard_limit).serial();
     if serial != marks::of(target).serial() {

@@ -40,7 +40,7 @@ fn reach_own(sandbox: Sandbox, server: Task) -> Verdict {
     if own == 0 || (server.run() == sandbox.run && own & !marks::of(server).programs() == 0) {
         return Verdict::ALLOW;
     }
-    Report::new(sandbox, Action::Connect, server.tgid()).because(Cause::Unrestricted).decide(Verdict::EACCES)
+    Report::new(sandbox, Action::Connect, server.reported_tgid()).because(Cause::Unrestricted).decide(Verdict::EACCES)
 }
 
 /// Checks a send over a connection that was allowed before a switch was thrown. A socket that was passed to the run,

@@ -2,6 +2,7 @@
 
 use agsh_common::layout::ABSENT;
 
+use super::ordering::Barrier;
 use super::primitives::{layout, load, peek};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,10 +14,16 @@ impl Dentry {
     pub const INLINE_NAME: u64 = 32;
 
     /// Returns the dentry's sequence count. It is odd while a rename is changing the parent or the name, and has a new
-    /// value afterwards.
+    /// value afterwards. Later loads of the parent and the name see at least the renames that the result includes.
     #[inline(always)]
-    pub fn seq(self) -> u64 {
-        load::<u32>(self.0 + layout!(dentry_seq)).into()
+    pub fn seq_before(self, barrier: &mut Barrier) -> u64 {
+        barrier.load_first::<0>(self.0 + layout!(dentry_seq))
+    }
+
+    /// Like [`Self::seq_before`], but the result includes each rename of which an earlier load has seen a part.
+    #[inline(always)]
+    pub fn seq_after(self, barrier: &mut Barrier) -> u64 {
+        barrier.load_last::<0>(self.0 + layout!(dentry_seq))
     }
 
     #[inline(always)]

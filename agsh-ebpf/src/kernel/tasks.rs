@@ -1,9 +1,10 @@
 //! Accessors for threads and processes.
 
-use agsh_common::run::PARENT_LEVEL;
 use aya_ebpf::helpers::generated as helper;
 
 use super::primitives::{layout, load, peek};
+
+const PIDTYPE_TGID: u64 = 1;
 
 #[derive(Clone, Copy)]
 pub struct Task(pub u64);
@@ -58,6 +59,17 @@ impl Task {
         peek(self.0 + layout!(task_tgid))
     }
 
+    /// Returns the process id as events have it, which is in the services' PID namespace. It is zero for a process
+    /// above that namespace.
+    #[inline(always)]
+    pub fn reported_tgid(self) -> u32 {
+        if layout!(services_pid_level) == 0 {
+            return self.tgid();
+        }
+        let pid = self.pid_of_type(PIDTYPE_TGID);
+        if level_of(pid) < layout!(services_pid_level) { 0 } else { number_at(pid, layout!(services_pid_level)) }
+    }
+
     #[inline(always)]
     pub fn parent(self) -> Self {
         Self(peek(self.0 + layout!(task_parent)))
@@ -88,11 +100,11 @@ impl Task {
         local_number(self.pid_of_type(PIDTYPE_SID))
     }
 
-    /// Returns the id of the process group in the host's PID namespace.
+    /// Returns the id of the process group in the services' PID namespace.
     #[inline(always)]
     pub fn group(self) -> u32 {
         const PIDTYPE_PGID: u64 = 2;
-        peek(self.pid_of_type(PIDTYPE_PGID) + layout!(pid_numbers))
+        number_at(self.pid_of_type(PIDTYPE_PGID), layout!(services_pid_level))
     }
 
     #[inline(always)]
@@ -131,7 +143,6 @@ impl Process {
     /// Returns whether this is still the process with the id `tgid`, and it has not exited.
     #[inline(always)]
     pub fn lives_as(self, tgid: u64) -> bool {
-        const PIDTYPE_TGID: u64 = 1;
         u64::from(peek::<u32>(self.pid_of_type(PIDTYPE_TGID) + layout!(pid_numbers))) == tgid
             && peek::<u32>(self.0 + layout!(signal_threads)) != 0
     }
@@ -140,17 +151,27 @@ impl Process {
 /// Returns the number that a `struct pid` has in its innermost PID namespace.
 #[inline(always)]
 fn local_number(pid: u64) -> u32 {
+    number_at(pid, level_of(pid))
+}
+
+/// Returns the depth of the innermost PID namespace of a `struct pid`.
+#[inline(always)]
+fn level_of(pid: u64) -> u64 {
+    peek::<u32>(pid + layout!(pid_level)).into()
+}
+
+#[inline(always)]
+fn number_at(pid: u64, level: u64) -> u32 {
     const SIZE_OF_UPID: u64 = 16;
-    peek(pid + layout!(pid_numbers) + SIZE_OF_UPID * u64::from(peek::<u32>(pid + layout!(pid_level))))
+    peek(pid + layout!(pid_numbers) + SIZE_OF_UPID * level)
 }
 
 /// Returns the id of the ancestor of `cgroup` at the depth of the runs' cgroups, or zero if `cgroup` is not that deep.
 #[inline(always)]
 pub(super) fn run_of_cgroup(cgroup: u64) -> u64 {
-    const RUN_LEVEL: u64 = PARENT_LEVEL as u64 + 1;
-    if u64::from(peek::<u32>(cgroup + layout!(cgroup_level))) < RUN_LEVEL {
+    if u64::from(peek::<u32>(cgroup + layout!(cgroup_level))) < layout!(run_level) {
         return 0;
     }
-    let ancestor: u64 = peek(cgroup + layout!(cgroup_ancestors) + 8 * RUN_LEVEL);
+    let ancestor: u64 = peek(cgroup + layout!(cgroup_ancestors) + 8 * layout!(run_level));
     peek(peek::<u64>(ancestor + layout!(cgroup_node)) + layout!(kernfs_node_id))
 }

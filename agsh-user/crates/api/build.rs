@@ -33,6 +33,7 @@ fn generate_grpc(out: &Path) -> Result<(), Box<dyn Error>> {
         .field_attribute("VerifyResponse.signed_since_unix_nano", time("signed_since"))
         .field_attribute("HeadSigned.signed_unix_nano", time("signed"))
         .field_attribute("Event.rule_id", r#"#[serde(skip_serializing_if = "String::is_empty")]"#)
+        .field_attribute("Event.container", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
         .field_attribute("exec", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
         .field_attribute("would_deny", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)
         .field_attribute("KernelAllowed.summary", r#"#[serde(skip_serializing_if = "Option::is_none")]"#)

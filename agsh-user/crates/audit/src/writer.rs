@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use agsh_api::proto::Event;
 use agsh_api::proto::event::Kind;
+use agsh_api::proto::{Container, Event};
 use agsh_base::sync::lock;
 use agsh_sys::clock;
+use agsh_sys::container::CONTAINER;
 use prost::Message as _;
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -43,6 +44,7 @@ impl Change {
         for event in &mut events {
             event.seq = 0;
             event.hash.clear();
+            event.container = CONTAINER.as_ref().map(|own| Container { name: own.name.clone(), id: own.id.clone() });
         }
         Self { events, marks, pruning: None }
     }

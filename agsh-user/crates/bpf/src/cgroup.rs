@@ -157,17 +157,45 @@ impl Cgroup {
     }
 }
 
-/// Enables a controller in the `cgroup.subtree_control` of the root cgroup, and then of `parent`. That is the parent
-/// cgroup of all runs, which lies directly beneath the root.
+/// Enables a controller in the `cgroup.subtree_control` of the top cgroup, and then of `parent`. That is the parent
+/// cgroup of all runs, which lies directly beneath the top.
 fn enable_for_children(parent: &Path, controller: &str) -> std::io::Result<()> {
     for cgroup in parent.parent().into_iter().chain([parent]) {
         let file = cgroup.join("cgroup.subtree_control");
         // The file is read first, since a write takes a lock that all cgroups of the host share.
         if !fs::read_to_string(&file)?.split_whitespace().any(|name| name == controller) {
+            if cgroup != parent {
+                move_processes_down(cgroup)?;
+            }
             fs::write(file, format!("+{controller}"))?;
         }
     }
     Ok(())
+}
+
+/// Moves the processes of a container's cgroup into a child of it, since only the host's root cgroup may have both
+/// processes and controllers for its children. A runtime that starts a further process puts it with the first.
+fn move_processes_down(cgroup: &Path) -> std::io::Result<()> {
+    /// A process may fork while it is being moved.
+    const MAX_ROUNDS: usize = 100;
+    // The host's root cgroup is the only one without this file.
+    if !cgroup.join("cgroup.type").exists() {
+        return Ok(());
+    }
+    let child = cgroup.join("init");
+    for _ in 0..MAX_ROUNDS {
+        let processes = fs::read_to_string(cgroup.join("cgroup.procs"))?;
+        if processes.is_empty() {
+            return Ok(());
+        }
+        fs::create_dir_all(&child)?;
+        // A process of another PID namespace is listed as 0, which in a write stands for the writer.
+        for pid in processes.lines().filter(|pid| *pid != "0") {
+            let _ = fs::write(child.join("cgroup.procs"), pid);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Err(ErrorKind::ResourceBusy.into())
 }
 
 #[cfg(test)]

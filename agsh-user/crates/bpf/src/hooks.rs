@@ -18,6 +18,7 @@ use aya::Ebpf;
 use aya::maps::Map;
 use aya_obj::generated::{bpf_attach_type, bpf_prog_type};
 use aya_obj::{Object, ProgramSection};
+use nix::errno::Errno;
 
 use crate::btf::Btf;
 use crate::object::OBJECT;
@@ -82,11 +83,27 @@ pub(crate) fn attach(maps: &Ebpf, btf: &Btf<'_>, attachment: Attachment, links: 
         let target = Some(Target { attach_type, function_id, btf: object_btf.as_fd(), functions: &functions });
         let program = Program { name: hook, kind, license: &object.license, instructions: &code.instructions, target };
         let program = program.load().map_err(|failure| Refusal::of_program(hook, failure.errno, &failure.log))?;
-        let link = bpf::attach_to_target(program.as_fd()).context(format_args!("cannot attach to {function}"))?;
+        let link = bpf::attach_to_target(program.as_fd()).map_err(|errno| not_attached(&function, errno))?;
         let path = CString::new(pin.as_os_str().as_bytes()).context("cannot name a pin")?;
         bpf::pin(link.as_fd(), &path).context(format_args!("cannot pin the link for {hook}"))?;
     }
     Ok(())
+}
+
+fn not_attached(function: &str, errno: Errno) -> Refusal {
+    let detail = format!("cannot attach to {function}");
+    match errno {
+        Errno::E2BIG => {
+            let fix = "end a container that runs agsh, or stop the services of another AGSH_HOME";
+            Check::failed("programs", format!("{detail}: it has the kernel's limit of 38 programs"), fix).into()
+        }
+        // This is the kernel's own ENOTSUPP, which has no name in user space.
+        Errno::UnknownErrno if cfg!(target_arch = "aarch64") => {
+            let detail = format!("{detail}: on arm64, Linux can do that only from 6.4, with ftrace's direct calls");
+            Check::failed("programs", detail, "install a newer kernel, and reboot").into()
+        }
+        _ => Error::with_cause(detail, errno).into(),
+    }
 }
 
 /// Relocates the object's calls and its references to `maps`, and loads its BTF into the kernel. Returns the relocated

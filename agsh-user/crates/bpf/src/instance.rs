@@ -2,17 +2,21 @@
 //! of all its runs, and its own directory of pins.
 
 use std::os::unix::ffi::OsStrExt as _;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use agsh_base::error::Result;
+use agsh_base::error::{Error, Result};
 use agsh_base::hash::sha256;
 use agsh_base::home::Home;
+use agsh_sys::container::Namespace;
 use agsh_sys::peer::{self, PARENT_CGROUP_PREFIX};
 
 use crate::cgroup::Cgroup;
 
-/// Returns the name of an installation's parent cgroup and of its directory in bpffs.
-pub(crate) fn name(home: &Home) -> String {
+/// In the name of a directory of pins, this comes before the id of the container's cgroup.
+const IN_CONTAINER: &str = "-in-";
+
+/// Returns the name of an installation's parent cgroup.
+fn name(home: &Home) -> String {
     match &home.moved_to {
         None => PARENT_CGROUP_PREFIX.into(),
         Some(dir) => {
@@ -22,15 +26,33 @@ pub(crate) fn name(home: &Home) -> String {
     }
 }
 
-/// Returns the path of the parent cgroup, or `None` if cgroup v2 is not mounted.
-pub(crate) fn parent_cgroup(home: &Home) -> Option<PathBuf> {
-    Some(peer::cgroup_root()?.join(name(home)))
+/// Returns the name of an installation's directory in bpffs. A container may share that with the host, and with other
+/// containers.
+pub(crate) fn name_of_pins(home: &Home) -> String {
+    match top_cgroup() {
+        Ok(top) if !Namespace::Cgroup.is_the_hosts() => format!("{}{IN_CONTAINER}{}", name(home), top.id),
+        _ => name(home),
+    }
+}
+
+pub(crate) fn is_of_a_container(pins: &Path) -> bool {
+    let name = pins.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(PARENT_CGROUP_PREFIX) && name.contains(IN_CONTAINER)
+}
+
+/// Returns the root cgroup, which in a container is the container's own.
+pub(crate) fn top_cgroup() -> Result<Cgroup> {
+    Cgroup::open(peer::cgroup_root().ok_or_else(|| Error::new("cgroup v2 is not mounted"))?)
+}
+
+pub(crate) fn parent_cgroup(home: &Home) -> Result<PathBuf> {
+    Ok(top_cgroup()?.path.join(name(home)))
 }
 
 /// Freezes or thaws the parent cgroup, if it exists. A run whose own cgroup is frozen stays frozen.
 pub fn freeze_all(home: &Home, frozen: bool) -> Result<()> {
     match parent_cgroup(home) {
-        Some(path) if path.exists() => Cgroup::open(path)?.freeze(frozen),
+        Ok(path) if path.exists() => Cgroup::open(path)?.freeze(frozen),
         _ => Ok(()),
     }
 }

@@ -12,12 +12,12 @@ use agsh_common::run::{RunState, Share};
 use agsh_ipc::capacity::Capacity;
 use agsh_ipc::check::Check;
 use agsh_ipc::limit::DefaultLimits;
+use agsh_ipc::refusal::HOOKS_DID_NOT_ACT;
 use agsh_ipc::run::{Attachment, RunId};
 use agsh_policy::{Compiled, Limits};
 use agsh_sys::ring::Ring;
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData};
-use nix::unistd::Pid;
 use zerocopy::{FromZeros as _, transmute};
 
 use crate::cgroup::Cgroup;
@@ -149,7 +149,7 @@ impl Kernel {
         let mut check = Check::passed("limits", details.join("; "));
         if !missing.is_empty() {
             check.fix = Some(format!(
-                "give cgroup v2 {}: boot without cgroup_disable and without cgroup v1",
+                "give cgroup v2 {}: boot without cgroup_disable and without cgroup v1, and delegate to any container",
                 missing.join(" and ")
             ));
         }
@@ -166,12 +166,16 @@ impl Kernel {
     }
 
     /// Installs a run's table. From then on the programs enforce it on every process in the run's cgroup.
-    pub fn confine(&self, cgroup_id: u64, worker: Pid, rules: &Compiled) -> Result<()> {
-        self.confine_with_table(cgroup_id, worker, self.table_cache.table_for(rules)?)
+    pub fn confine(&self, cgroup_id: u64, rules: &Compiled) -> Result<()> {
+        if self.state(cgroup_id).is_none_or(|state| state.worker == 0) {
+            return Err(Error::new(HOOKS_DID_NOT_ACT));
+        }
+        self.confine_with_table(cgroup_id, self.table_cache.table_for(rules)?)
     }
 
-    pub(crate) fn confine_with_table(&self, cgroup_id: u64, worker: Pid, table: Arc<TableMap>) -> Result<()> {
-        self.set_state(cgroup_id, &RunState { worker: worker.as_raw().cast_unsigned(), ..RunState::new_zeroed() })?;
+    pub(crate) fn confine_with_table(&self, cgroup_id: u64, table: Arc<TableMap>) -> Result<()> {
+        let worker = self.state(cgroup_id).map_or(0, |state| state.worker);
+        self.set_state(cgroup_id, &RunState { worker, ..RunState::new_zeroed() })?;
         self.tables.add(cgroup_id, table)
     }
 

@@ -11,7 +11,7 @@ use agsh_base::home::Home;
 use agsh_common::LAYOUT_VERSION;
 use agsh_common::event::Record;
 use agsh_common::layers::{MAX_SWITCHES_ON_A_HOST, SwitchIds, SwitchState};
-use agsh_common::layout::{ABSENT, Layout, Source};
+use agsh_common::layout::{ABSENT, Layout, Placement, Source};
 use agsh_common::marks::MAX_COMMANDS_ON_A_HOST;
 use agsh_common::names::{Admissions, MAX_ADMITTED_ON_A_HOST};
 use agsh_common::outside::MAX_PROGRAMS;
@@ -83,13 +83,19 @@ pub(crate) struct Loaded {
 
 impl Pins {
     pub(crate) fn of(home: &Home) -> Self {
-        Self(Path::new(BPFFS).join(instance::name(home)).join(format!("v{LAYOUT_VERSION}")))
+        Self(Path::new(BPFFS).join(instance::name_of_pins(home)).join(format!("v{LAYOUT_VERSION}")))
     }
 
     /// Attaches this build's programs, unless they are attached already. Until [`Self::keep_only`] is called, the
     /// programs of another build also run, on the same maps, and either set can deny.
-    pub(crate) fn load(&self, btf: &Btf<'_>, attachment: Attachment, parent: &Cgroup) -> Result<Loaded, Refusal> {
-        let layout = Layout::resolve(|source| resolve(btf, attachment, source, parent.id))?;
+    pub(crate) fn load(
+        &self,
+        btf: &Btf<'_>,
+        attachment: Attachment,
+        parent: &Cgroup,
+        placement: &Placement,
+    ) -> Result<Loaded, Refusal> {
+        let layout = Layout::resolve(|source| resolve(btf, attachment, source, placement))?;
         let fingerprint = hash::sha256(&[OBJECT, layout.as_bytes()]);
         let directory = self.0.join(format!("{LINKS_PREFIX}{}", hex::encode(&fingerprint[..8])));
         let links = Links { is_new: !directory.exists(), directory };
@@ -174,6 +180,20 @@ impl Pins {
     }
 }
 
+/// Detaches the programs of containers that have ended. Their pins are left if they shared this bpffs, and the kernel
+/// takes only 38 programs for each hook.
+pub(crate) fn remove_pins_of_ended_containers() {
+    let children = |directory: &Path| entries(directory).unwrap_or_default();
+    for installation in children(BPFFS.as_ref()).into_iter().filter(|path| instance::is_of_a_container(path)) {
+        let links = children(&installation).into_iter().flat_map(|version| Pins(version).links().unwrap_or_default());
+        // A cgroup outlives its processes and their sockets, and its links then name no cgroup.
+        let cgroups: Vec<_> = links.filter_map(|link| bpf::cgroup_of_link(&link)).collect();
+        if !cgroups.is_empty() && cgroups.iter().all(|&id| id == 0) {
+            let _ = fs::remove_dir_all(installation);
+        }
+    }
+}
+
 /// Lists a directory. A missing one counts as empty. Any other failure is an error, since it could hide attached
 /// programs.
 fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
@@ -218,7 +238,7 @@ fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<
 }
 
 /// Looks up one value of the [`Layout`] for this kernel.
-fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup: u64) -> Result<u64, Refusal> {
+fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, placement: &Placement) -> Result<u64, Refusal> {
     let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
     let found = match source {
         Source::Offset(members) => {
@@ -227,7 +247,11 @@ fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, parent_cgroup:
         Source::Optional(member) => Ok(bytes(member).unwrap_or(ABSENT)),
         Source::Bit(member) => btf.bit_offset(member).ok_or_else(|| format!("the field {member}")),
         Source::Arguments(hook) => return hooks::argument_count(btf, attachment, hook),
-        Source::ParentCgroup => Ok(parent_cgroup),
+        Source::Element(array, index) => {
+            bytes(array).map(|start| start + 8 * index).ok_or_else(|| format!("the field {array}"))
+        }
+        Source::Constant(value) => Ok(value),
+        Source::Placed(fact) => Ok(fact(placement)),
     };
     found.map_err(|what| Refusal::of_mismatch(format!("this kernel's BTF lacks {what}")))
 }

@@ -8,15 +8,13 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
-use std::os::fd::{AsFd as _, OwnedFd};
 use std::sync::OnceLock;
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_ipc::host_checks;
-use agsh_sys::bpf::{self, Program};
-use aya_obj::generated::{bpf_func_id, bpf_insn, bpf_prog_type};
 
 use crate::btf::Btf;
+use crate::query::{LoadedQuery, Query};
 
 const VARIABLE: &str = "preempt_dynamic_mode";
 const SAFE_MODELS: [&str; 2] = ["none", "voluntary"];
@@ -28,7 +26,7 @@ pub(crate) enum Preemption {
     /// The model was chosen when the kernel was built.
     Fixed { model: &'static str },
     /// `reader` is a program that returns the kernel's variable, and `values` gives the model for each value.
-    Dynamic { reader: OwnedFd, values: Vec<(u32, &'static str)> },
+    Dynamic { reader: LoadedQuery, values: Vec<(u32, &'static str)> },
 }
 
 impl Preemption {
@@ -61,12 +59,8 @@ impl Preemption {
         let value = |model: &'static str| Some((btf.enumerator(&format!("preempt_dynamic_{model}"))?, model));
         let values = SAFE_MODELS.into_iter().chain(OTHER_MODELS).filter_map(value).collect();
         let symbols = File::open("/proc/kallsyms").context("cannot open /proc/kallsyms")?;
-        let instructions = read_word(address_of_variable(BufReader::new(symbols))?);
-        let kind = bpf_prog_type::BPF_PROG_TYPE_RAW_TRACEPOINT;
-        let program =
-            Program { name: "preemption", kind, license: c"Dual MIT/GPL", instructions: &instructions, target: None };
-        let reader =
-            program.load().map_err(|failure| failure.errno).context("cannot load the program that reads it")?;
+        let query = Query::constant(address_of_variable(BufReader::new(symbols))?).read(0, 4);
+        let reader = query.load().context("cannot load the program that reads it")?;
         Ok(Self::Dynamic { reader, values })
     }
 
@@ -74,7 +68,7 @@ impl Preemption {
         match self {
             Self::Fixed { model } => Ok(model),
             Self::Dynamic { reader, values } => {
-                let now = bpf::run_once(reader.as_fd()).context(format_args!("cannot read {VARIABLE}"))?;
+                let now = reader.ask().context(format_args!("cannot read {VARIABLE}"))?;
                 let known = values.iter().find(|(value, _)| *value == now).map(|(_, model)| *model);
                 known.ok_or_else(|| Error::new(format!("{VARIABLE} is {}", now.cast_signed())))
             }
@@ -107,30 +101,6 @@ fn address_of_variable(symbols: impl BufRead) -> Result<u64> {
         };
     }
     Err(Error::new(format!("/proc/kallsyms lacks {VARIABLE}, as it does without CONFIG_KALLSYMS_ALL")))
-}
-
-/// A program that returns the 32 bits at `address`, or a negative errno.
-#[expect(clippy::cast_possible_truncation, reason = "an address is loaded in two halves")]
-fn read_word(address: u64) -> [bpf_insn; 9] {
-    let instruction = |code, to, from, off, imm| bpf_insn {
-        code,
-        _bitfield_align_1: [],
-        _bitfield_1: bpf_insn::new_bitfield_1(to, from),
-        off,
-        imm,
-    };
-    let probe_read_kernel = bpf_func_id::BPF_FUNC_probe_read_kernel as i32;
-    [
-        instruction(0xbf, 1, 10, 0, 0),                     // r1 = the top of the stack
-        instruction(0x07, 1, 0, 0, -8),                     // r1 -= 8
-        instruction(0xb7, 2, 0, 0, 4),                      // r2 = 4
-        instruction(0x18, 3, 0, 0, address as i32),         // r3 = address
-        instruction(0x00, 0, 0, 0, (address >> 32) as i32), // (its upper half)
-        instruction(0x85, 0, 0, 0, probe_read_kernel),      // r0 = probe_read_kernel(r1, r2, r3)
-        instruction(0x55, 0, 0, 1, 0),                      // if r0 != 0, skip one
-        instruction(0x61, 0, 10, -8, 0),                    // r0 = what was read
-        instruction(0x95, 0, 0, 0, 0),                      // return r0
-    ]
 }
 
 #[cfg(test)]

@@ -91,7 +91,7 @@ fn test_hooks(kernel: &Kernel, cgroup_id: u64, probe: &Helper, name: &str) -> Re
     let _receiver = UnixDatagram::bind_addr(&address).context("cannot listen for the probe")?;
     let prepared = wire::send(&probe.socket, &name).and_then(|()| wire::receive::<Result<u64, String>>(&probe.socket));
     let device = prepared.context("cannot start the probe")?.map_err(Error::new)?;
-    kernel.confine_with_table(cgroup_id, probe.pid, map_only_table(device)?.into())?;
+    kernel.confine_with_table(cgroup_id, map_only_table(device)?.into())?;
 
     let denials = || kernel.state(cgroup_id).map_or(0, |state| state.denials);
     let mut report = Report { checks: Vec::new(), denies_user_namespaces: false };
@@ -147,7 +147,7 @@ fn check_family(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachme
         Attachment::Lsm if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Allowed) => {
             refusal::advice_on_mismatch(&host_checks::release())
         }
-        Attachment::Lsm => "run agsh outside any container, and under no policy of another LSM that confines it".into(),
+        Attachment::Lsm => "run agsh under no seccomp filter or policy of another LSM that refuses these calls".into(),
         Attachment::SecurityFunctions => host_checks::how_to_activate_bpf(),
     };
     Check::failed(family, format!("these hooks did not deny agsh's probe: {}", faults.join(", ")), fix)

@@ -108,7 +108,8 @@ fn start(
     let id = RunId::random().context("cannot name the run")?;
     let mut guard = LaunchGuard { home: &enforcer.home, id, bpf: None, worker: None, is_handed_over: false };
     let (listener, ending) = runtime::create_run(&enforcer.home, id)?;
-    let capacity = Capacity::of_host()?;
+    // The Landlock tier's limit on processes can count those of the user that are outside the container.
+    let capacity = if tier == Tier::Bpf { Capacity::of_host()?.within_container() } else { Capacity::of_host()? };
     let mut default_limits = DefaultLimits::default();
     if let Some(kernel) = kernel {
         let cgroup = kernel.create_cgroup(id)?;
@@ -147,7 +148,7 @@ fn start(
             let parent = parent.as_ref().and_then(ParentLink::cgroup_id);
             lock(&kernel.switches).add(cgroup.id, parent, sealed.switches.len())?;
         }
-        kernel.confine(cgroup.id, worker.pid, &compiled)?;
+        kernel.confine(cgroup.id, &compiled)?;
     }
 
     // 5. Record the run, and hand it to the event loop.

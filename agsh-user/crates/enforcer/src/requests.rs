@@ -170,7 +170,7 @@ fn handle_from_host(enforcer: &Enforcer, caller: &Caller<'_>) -> Result<Vec<Resp
 
 /// Runs the checks of `agsh doctor`.
 fn check_host(enforcer: &Enforcer) -> Vec<Check> {
-    let mut checks = host_checks::checks();
+    let mut checks = host_checks::checks_of_services();
     if checks.iter().any(|check| !check.ok) {
         return checks;
     }
@@ -188,7 +188,8 @@ fn check_host(enforcer: &Enforcer) -> Vec<Check> {
 /// Loads the BPF programs if they are not loaded yet, and tests them again.
 fn check_programs(enforcer: &Enforcer) -> Result<Vec<Check>, Refusal> {
     let kernel = enforcer.reliable_kernel()?;
-    let mut checks = vec![kernel.describe_limits(Capacity::of_host()?), attachment::describe(kernel.attachment)];
+    let mut checks =
+        vec![kernel.describe_limits(Capacity::of_host()?.within_container()), attachment::describe(kernel.attachment)];
     checks.extend(kernel.describe_slow_walk());
     checks.extend(self_test::run(&kernel)?.checks);
     Ok(checks)

@@ -8,6 +8,7 @@ use agsh_base::error::{Context as _, Result};
 use agsh_base::home::Home;
 use agsh_base::sync::lock;
 use agsh_ipc::installation::Installation;
+use agsh_ipc::privileges;
 use agsh_ipc::run::Tier;
 use agsh_ipc::settings::{Network, Settings};
 use agsh_policy::AutomatonCache;
@@ -45,6 +46,7 @@ pub(crate) fn serve(home: Home, on_demand: bool, network: Network, mut settings:
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE).context("cannot read the limit on descriptors")?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit).context("cannot raise the limit on descriptors")?;
 
+    privileges::require_basic()?;
     let installation = Installation::open()?;
     let broker = BrokerAccount::choose()?;
     let runtime = Runtime::claim(&home, broker, network, inherited)?;

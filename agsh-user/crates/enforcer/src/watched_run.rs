@@ -159,7 +159,8 @@ impl WatchedRun {
                 std::thread::sleep(Duration::from_millis(waits.min(1) as u64));
                 read().filter(|state| state.is_described != 0)
             });
-            let state = described.unwrap_or_else(SwitchState::new_zeroed);
+            // The kernel copies the state in no particular order, so only a later copy is sure to have the whole cause.
+            let state = described.and_then(|_| read()).unwrap_or_else(SwitchState::new_zeroed);
             let name = state.name.get(..state.record.name_len.into()).unwrap_or_default();
             thrown.push(Thrown { run: self.record.id, index, cause: [state.record.as_bytes(), name].concat().into() });
             self.sent_switches |= 1 << index;

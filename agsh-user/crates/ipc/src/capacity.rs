@@ -5,6 +5,7 @@ use std::fs::read_to_string;
 
 use agsh_base::error::{Context as _, Error, Result};
 use agsh_policy::Limits;
+use agsh_sys::peer;
 use agsh_sys::usage::counter;
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +49,18 @@ impl Capacity {
             // Some container runtimes have no such file.
             tasks: number("/proc/sys/kernel/threads-max").map_or(pid_max, |threads| threads.min(pid_max)),
         })
+    }
+
+    /// Lowers the capacity to the limits of the container's cgroup. A host's root cgroup has none.
+    pub fn within_container(self) -> Self {
+        let Some(top) = peer::cgroup_root() else { return self };
+        let limit = |file| read_to_string(top.join(file)).ok().and_then(|text| text.trim().parse().ok());
+        let lowered = |capacity: u64, file| limit(file).map_or(capacity, |limit| capacity.min(limit));
+        Self {
+            memory: lowered(self.memory, "memory.max"),
+            swap: lowered(self.swap, "memory.swap.max"),
+            tasks: lowered(self.tasks, "pids.max"),
+        }
     }
 
     pub fn for_one_run(self) -> Self {

@@ -5,10 +5,15 @@ use std::fs::read_to_string;
 use std::path::Path;
 
 use agsh_base::error::{Context as _, Result};
+use agsh_base::text;
+use agsh_sys::container::{self, CONTAINER, Container, Namespace};
 use agsh_sys::peer;
 use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::geteuid;
 
 use crate::check::Check;
+use crate::privileges;
 
 const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub const BPFFS: &str = "/sys/fs/bpf";
@@ -16,23 +21,53 @@ const LSM_LIST: &str = "/sys/kernel/security/lsm";
 const OS_RELEASE: &str = "/etc/os-release";
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 
+/// The checks that any process can make. On a host, a caller may have fewer privileges than the services. In a
+/// container both have the container's.
 pub fn checks() -> Vec<Check> {
-    vec![
-        check_architecture(),
-        check_lsm_list(),
-        check_lockdown(),
-        check_btf(),
-        check_cgroup(),
-        check_bpffs(),
-        check_ftrace(),
-    ]
+    checks_with(CONTAINER.is_some())
 }
 
-fn check_architecture() -> Check {
-    if cfg!(target_arch = "x86_64") {
-        Check::passed("kernel", release())
-    } else {
-        Check::failed("kernel", "the BPF programs rely on the memory ordering of x86-64", "use an x86-64 host")
+/// The checks that the enforcer makes.
+pub fn checks_of_services() -> Vec<Check> {
+    checks_with(geteuid().is_root() || CONTAINER.is_some())
+}
+
+fn checks_with(has_services_privileges: bool) -> Vec<Check> {
+    let mut checks = vec![Check::passed("kernel", release())];
+    checks.extend(CONTAINER.as_ref().map(check_container));
+    checks.extend(has_services_privileges.then(privileges::check));
+    checks.extend([check_lsm_list(), check_lockdown(), check_btf(), check_cgroup(), check_bpffs(), check_ftrace()]);
+    checks
+}
+
+/// Runs must stay beneath the container's cgroup, so that has to be the top of the hierarchy that agsh sees.
+fn check_container(container: &Container) -> Check {
+    let name = text::printable(&container.name);
+    // WSL gives each distribution a PID namespace, and the whole hierarchy.
+    let has_whole_machine = || {
+        let first = container::read("/proc/1/cgroup");
+        !Namespace::Pid.is_the_hosts() && first.lines().any(|line| ["0::/", "0::/init.scope"].contains(&line))
+    };
+    if Namespace::Cgroup.is_the_hosts() && !has_whole_machine() {
+        let detail =
+            format!("{name} shares the host's cgroup namespace, so its runs would escape its limits and its end");
+        let fix = "start it with --cgroupns=private. In Kubernetes, add SYS_ADMIN to it and do not make it privileged";
+        return Check::failed("container", detail, fix);
+    }
+    let offsets = container::read("/proc/self/timens_offsets");
+    let is_offset = |line: &str| line.split_whitespace().skip(1).any(|number| number != "0");
+    if offsets.lines().any(|line| line.starts_with("boottime") && is_offset(line)) {
+        let detail = format!("{name} has a shifted boot clock, by which grants would expire at the wrong time");
+        return Check::failed("container", detail, "start it without a time offset");
+    }
+    Check::passed("container", format!("{name}: its limits and its end hold for its runs"))
+}
+
+/// Returns the fix for a missing mount.
+fn mount_command(arguments: &str) -> String {
+    match *CONTAINER {
+        Some(_) => format!("as root in the container, run `mount {arguments}`"),
+        None => format!("sudo mount {arguments}"),
     }
 }
 
@@ -42,13 +77,13 @@ fn check_lsm_list() -> Check {
         None => Check::failed(
             "lsm",
             format!("{LSM_LIST} cannot be read, so nothing shows whether bpf is an active LSM"),
-            "sudo mount -t securityfs securityfs /sys/kernel/security",
+            mount_command("-t securityfs securityfs /sys/kernel/security"),
         ),
     }
 }
 
 fn check_lockdown() -> Check {
-    if read_or_empty(LOCKDOWN).contains("[confidentiality]") {
+    if container::read(LOCKDOWN).contains("[confidentiality]") {
         let detail = "the kernel is locked down for confidentiality, so no BPF program may read its memory";
         Check::failed("lockdown", detail, "boot with lockdown=integrity in place of lockdown=confidentiality")
     } else {
@@ -65,27 +100,43 @@ fn check_btf() -> Check {
 }
 
 fn check_cgroup() -> Check {
+    let is_contained = CONTAINER.is_some();
+    let shows_own_top = |root: &Path| {
+        let mountinfo = container::read("/proc/self/mountinfo");
+        container::mount_at(&mountinfo, &root.to_string_lossy()).is_some_and(|(_, shown)| shown == "/")
+    };
     match peer::cgroup_root() {
+        Some(root) if is_contained && !shows_own_top(&root) => {
+            let detail = format!("{} shows another cgroup than the container's own", root.display());
+            Check::failed("cgroup", detail, "do not mount the host's cgroups into the container")
+        }
+        Some(root) if is_contained && is_read_only(&root) => {
+            let fix = mount_command(&format!("-o remount,bind,rw {}", root.display()));
+            Check::failed("cgroup", format!("{} is read-only", root.display()), fix)
+        }
         Some(root) => Check::passed("cgroup", format!("cgroup v2 is at {}", root.display())),
         None => Check::failed(
             "cgroup",
             "cgroup v2 is not mounted at /sys/fs/cgroup",
-            boot_option("systemd.unified_cgroup_hierarchy=1", &read_or_empty(OS_RELEASE)),
+            boot_option("systemd.unified_cgroup_hierarchy=1", &container::read(OS_RELEASE)),
         ),
     }
 }
 
 fn check_bpffs() -> Check {
-    if is_mounted(BPFFS, BPF_FS_MAGIC) {
-        Check::passed("bpffs", BPFFS)
+    let fix = mount_command(&format!("-t bpf bpf {BPFFS}"));
+    if !is_mounted(BPFFS, BPF_FS_MAGIC) {
+        Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), fix)
+    } else if CONTAINER.is_some() && is_read_only(BPFFS.as_ref()) {
+        Check::failed("bpffs", format!("{BPFFS} is read-only"), fix)
     } else {
-        Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), format!("sudo mount -t bpf bpf {BPFFS}"))
+        Check::passed("bpffs", BPFFS)
     }
 }
 
 /// The programs attach through ftrace, and stop running without any error when it is switched off.
 fn check_ftrace() -> Check {
-    if read_or_empty("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
+    if container::read("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
         let detail = "kernel.ftrace_enabled is 0, which stops BPF hooks";
         Check::failed("ftrace", detail, "sudo sysctl kernel.ftrace_enabled=1")
     } else {
@@ -93,8 +144,8 @@ fn check_ftrace() -> Check {
     }
 }
 
-fn read_or_empty(path: &str) -> String {
-    read_to_string(path).unwrap_or_default()
+fn is_read_only(path: &Path) -> bool {
+    statvfs(path).is_ok_and(|found| found.flags().contains(FsFlags::ST_RDONLY))
 }
 
 fn is_mounted(path: &str, kind: FsType) -> bool {
@@ -108,7 +159,7 @@ pub fn read_btf() -> Result<Vec<u8>> {
 /// Returns the kernel's release, for use in messages only. Support is decided by probing features, since distributions
 /// backport fixes and features to old version numbers.
 pub fn release() -> String {
-    read_or_empty("/proc/sys/kernel/osrelease").trim().into()
+    container::read("/proc/sys/kernel/osrelease").trim().into()
 }
 
 /// Returns the active LSMs as a comma-separated list, or `None` if securityfs cannot be read.
@@ -122,7 +173,7 @@ pub fn has_bpf(list: &str) -> bool {
 
 /// Returns instructions for adding `bpf` to the active LSMs.
 pub fn how_to_activate_bpf() -> String {
-    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &read_or_empty(OS_RELEASE))
+    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &container::read(OS_RELEASE))
 }
 
 /// Returns instructions for adding a kernel option on the distribution that `os_release` describes.

@@ -15,6 +15,7 @@ pub mod host_checks;
 pub mod installation;
 pub mod launch;
 pub mod limit;
+pub mod privileges;
 pub mod refusal;
 pub mod rules;
 pub mod run;

@@ -9,6 +9,9 @@ use crate::host_checks;
 /// The prefixes of lines in a verifier's log that report progress, or remark on a call that is then accepted.
 const REMARKS: [&str; 3] = ["Validating ", "Func#", "reg type unsupported for arg#"];
 
+pub const HOOKS_DID_NOT_ACT: &str =
+    "agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`";
+
 /// The failed checks for which the bpf tier is refused.
 #[derive(Debug)]
 pub struct Refusal(pub Vec<Check>);
@@ -32,7 +35,7 @@ impl Refusal {
         if !matches!(errno, Errno::EPERM | Errno::EACCES) {
             return Error::new(detail).into();
         }
-        let fix = "run agsh's services outside any container, with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN";
+        let fix = "let agsh's services load BPF programs, which a seccomp filter or an LSM's policy seems to forbid";
         Check::failed("programs", detail, fix).into()
     }
 

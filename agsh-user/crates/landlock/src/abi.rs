@@ -17,7 +17,10 @@ fn supported(probed: nix::Result<i32>) -> Result<ABI> {
         Ok(version @ OLDEST_ABI..) => return Ok(ABI::from(version)),
         Ok(version) => format!("has Landlock ABI {version}; the landlock tier needs {OLDEST_ABI} (Linux 5.19)"),
         Err(nix::errno::Errno::EOPNOTSUPP) => "has Landlock switched off; add `landlock` to lsm= at boot".into(),
-        Err(errno) => format!("offers no Landlock ({}); it needs CONFIG_SECURITY_LANDLOCK", errno.desc()),
+        Err(errno) => format!(
+            "offers no Landlock ({}); it needs CONFIG_SECURITY_LANDLOCK, and a container's seccomp profile must allow it",
+            errno.desc()
+        ),
     };
     Err(Error::new(format!("the run was not started, because this kernel {lack}")))
 }

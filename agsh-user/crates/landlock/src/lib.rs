@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod abi;
+pub mod checks;
 pub mod gaps;
 pub mod mounts;
 pub mod paths;

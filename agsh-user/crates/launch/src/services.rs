@@ -35,7 +35,8 @@ const WORK_TIMEOUT: Duration = Duration::from_mins(5);
 /// How old a [`Connection`] may be when a request is sent over it. The enforcer closes a connection on which no request
 /// has arrived after 30 s.
 const MAX_CONNECTION_AGE: Duration = Duration::from_secs(10);
-const UNIT_DIRECTORIES: [&str; 3] = ["/etc/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
+const UNIT_DIRECTORIES: [&str; 4] =
+    ["/etc/systemd/system", "/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 /// How much of the services' log is shown when they fail to start.
 const MAX_SHOWN_LOG_BYTES: u64 = 64 << 10;
 
@@ -173,7 +174,11 @@ pub fn ensure_with(home: &Home, flags: &[&str]) -> anyhow::Result<Connection> {
     }
     if !geteuid().is_root() && home.moved_to.is_none() {
         let is_packaged = UNIT_DIRECTORIES.iter().any(|directory| Path::new(directory).join("agsh.service").exists());
-        let start = if is_packaged { "sudo systemctl start agsh" } else { "sudo agsh daemon" };
+        let start = if is_packaged && Path::new("/run/systemd/system").exists() {
+            "sudo systemctl start agsh"
+        } else {
+            "sudo agsh daemon"
+        };
         bail!(
             "agsh's services are not running; start them with `{start}` or, without root, set {HOME_VARIABLE} to a \
              directory of yours and pass `--enforcement landlock`"

@@ -7,6 +7,7 @@ use agsh_base::error::{Context as _, Error, Result};
 use agsh_common::run::CANARY_ERRNO;
 use agsh_ipc::capacity;
 use agsh_ipc::ending::{Ending, record_ending};
+use agsh_ipc::refusal::HOOKS_DID_NOT_ACT;
 use agsh_ipc::run::Tier;
 use agsh_ipc::setup::{FdLayout, Prepared, Setup, WorkerFds};
 use agsh_sys::{attempts, usage, wire};
@@ -154,7 +155,7 @@ fn prepare_landlock_tier(setup: &Setup) -> Result<View> {
 /// error, so each run checks for itself before it starts anything.
 fn check_hooks_deny() -> Result<()> {
     if attempts::unspecified_socket().err() != Some(Errno::from_raw(CANARY_ERRNO)) {
-        return Err(Error::new("agsh's hooks did not act on this run, so it was not started; run `sudo agsh doctor`"));
+        return Err(Error::new(HOOKS_DID_NOT_ACT));
     }
     Ok(())
 }

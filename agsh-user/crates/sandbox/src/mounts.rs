@@ -94,7 +94,7 @@ fn mount_network_files(resolver: Ipv4Addr, trust_file: Option<&Path>) -> Result<
     let settings = format!("nameserver {resolver}\noptions timeout:15 attempts:5\n");
     // The two files need a file system of their own. It is mounted for a moment on /proc, which is replaced next
     // anyway.
-    mount(Some("agsh"), "/proc", Some("tmpfs"), MsFlags::MS_NOEXEC, Some("size=16k"))
+    mount(Some("agsh"), "/proc", Some("tmpfs"), MsFlags::MS_NOEXEC, Some("nr_blocks=4"))
         .context("cannot mount the run's names")?;
     for (source, target, text) in
         [(c"/proc/hosts", c"/etc/hosts", hosts), (c"/proc/resolv.conf", c"/etc/resolv.conf", settings)]

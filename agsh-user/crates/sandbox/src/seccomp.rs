@@ -152,8 +152,8 @@ fn build(intercepts_git: bool, add_rules: impl FnOnce(&mut Refuse<'_>) -> Result
     if intercepts_git {
         git_filter::add_notify_rules(&mut filter)?;
     }
-    // The rules that are added after this also apply to 32-bit programs. Under any other ABI, such as x32, every call
-    // fails.
+    // On x86-64 the rules that are added after this also apply to 32-bit programs. Under any other ABI, such as x32
+    // or 32-bit Arm, every call fails.
     if cfg!(target_arch = "x86_64") {
         filter.add_arch(ScmpArch::X86).context(failure)?;
     }

@@ -55,8 +55,9 @@ pub(crate) fn cover(targets: Vec<Target<'_>>) -> Result<Vec<Covered>> {
     if targets.is_empty() {
         return Ok(Vec::new());
     }
+    // Each file takes a page, and pages have up to 64 KiB.
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some(STAND_IN_SOURCE), SCRATCH, Some("tmpfs"), flags, Some("size=16m,mode=0700"))
+    mount(Some(STAND_IN_SOURCE), SCRATCH, Some("tmpfs"), flags, Some("nr_blocks=4096,mode=0700"))
         .context("cannot mount the run's stand-ins")?;
     let mut covered = Vec::new();
     for Target { stand_in, file, writable, owner } in targets {

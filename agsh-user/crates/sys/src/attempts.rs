@@ -96,7 +96,14 @@ pub fn inject_input(file: BorrowedFd<'_>) -> nix::Result<()> {
     outcome(unsafe { libc::ioctl(file.as_raw_fd(), libc::TIOCSTI, 0_usize) }.into())
 }
 
+/// On arm64 only a 32-bit program can make a 32-bit system call, and the seccomp filter lets it make none.
+#[cfg(target_arch = "aarch64")]
+pub fn inject_input_as_32_bit(_: BorrowedFd<'_>) -> nix::Result<()> {
+    Err(Errno::ENOSYS)
+}
+
 /// Like [`inject_input`], but through the 32-bit system call ABI. A kernel without that ABI kills the process.
+#[cfg(target_arch = "x86_64")]
 pub fn inject_input_as_32_bit(file: BorrowedFd<'_>) -> nix::Result<()> {
     const IOCTL: i32 = 54;
     let result: i32;

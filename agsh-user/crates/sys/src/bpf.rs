@@ -1,12 +1,14 @@
 //! The `bpf(2)` commands that aya does not offer, or offers only while it keeps every program in memory.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd as _, AsRawFd as _, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt as _;
+use std::path::Path;
 
 use aya_obj::generated::{bpf_attach_type, bpf_cmd, bpf_insn, bpf_prog_info, bpf_prog_type};
 use nix::errno::Errno;
 
-use crate::fd;
+use crate::{fd, usage};
 
 /// How often a load is attempted. The verifier aborts with `EAGAIN` when a signal is pending.
 const MAX_LOAD_TRIES: usize = 5;
@@ -185,6 +187,16 @@ pub fn pin(object: BorrowedFd<'_>, path: &CStr) -> nix::Result<()> {
     let mut attributes = [path.as_ptr() as u64, u64::from(number(object))];
     // SAFETY: the only address is that of `path`, which is NUL-terminated and only read.
     Errno::result(unsafe { call(bpf_cmd::BPF_OBJ_PIN, &mut attributes) }).map(drop)
+}
+
+/// Returns the id of the cgroup that a pinned link attaches to, which is zero once that is gone. Returns `None` for any
+/// other pin.
+pub fn cgroup_of_link(pin: &Path) -> Option<u64> {
+    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
+    // SAFETY: the only address is that of `path`, which is NUL-terminated and only read. On success the command returns
+    // a new fd.
+    let link = unsafe { fd::owned(call(bpf_cmd::BPF_OBJ_GET, &mut [path.as_ptr() as u64])) }.ok()?;
+    usage::counter(&std::fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd())).ok()?, "cgroup_id:")
 }
 
 /// Runs a program that takes no input, and returns its return value.

@@ -3,6 +3,9 @@
 //! All of agsh's unsafe code outside the kernel is here.
 #![expect(unsafe_code, reason = "all unsafe code in user space is confined to this crate")]
 
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("agsh runs only on x86-64 and arm64");
+
 pub mod activation;
 pub mod attempts;
 pub mod attributes;
@@ -11,6 +14,8 @@ pub mod build_id;
 #[forbid(unsafe_code)]
 pub mod clock;
 pub mod command;
+#[forbid(unsafe_code)]
+pub mod container;
 mod fd;
 pub mod lease;
 #[cfg(fuzzing)]

@@ -109,6 +109,9 @@ impl Peer {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials).context("cannot identify the caller")?;
         let groups = socket::peer_groups(socket).context("cannot read the caller's groups")?;
         let pid = credentials.pid();
+        if pid == 0 {
+            return Err(Error::new("the caller is outside the services' PID namespace, so it cannot be identified"));
+        }
         let Stat { start_ticks, name, .. } = Stat::read(pid)?;
         let process = ProcessId { pid, start_ticks };
         let cgroup = cgroup_of(pid).context("cannot read the caller's cgroup")?;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use agsh_api::device::DEVICE;
 use agsh_api::proto::Event;
+use agsh_sys::container::CONTAINER;
 use prost::Message as _;
 use serde_json::Value;
 
@@ -146,8 +147,12 @@ pub(crate) fn record(event: &Event, ocsf: &Value) -> Vec<u8> {
 
 pub(crate) fn request(records: &[Vec<u8>]) -> Vec<u8> {
     let version = ("service.version", env!("CARGO_PKG_VERSION"));
-    let attributes =
+    let mut attributes =
         pairs(&[("service.name", "agsh"), version, ("host.name", &DEVICE.hostname), ("host.id", &DEVICE.uid)]);
+    if let Some(container) = &*CONTAINER {
+        attributes.extend(pairs(&[("container.name", &container.name)]));
+        attributes.extend(pairs(&[("container.id", &container.id)]).into_iter().filter(|_| !container.id.is_empty()));
+    }
     let scope_logs = ScopeLogs { scope: Scope { name: "agsh".into() }, log_records: records.into() };
     ExportRequest { resource_logs: ResourceLogs { resource: Resource { attributes }, scope_logs } }.encode_to_vec()
 }

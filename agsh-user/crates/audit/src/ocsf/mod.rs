@@ -76,6 +76,10 @@ impl Mapper {
         });
         let mut whole = Mapped { class, activity, severity, fields }.with(common).fields;
         whole["unmapped"] = unmapped;
+        if let Some(container) = &event.container {
+            whole["device"]["container"] = json!({ "name": container.name, "uid": container.id });
+            whole["metadata"]["profiles"] = json!(["host", "security_control", "container"]);
+        }
         drop_empty(&mut whole);
         if event.encoded_len() > MAX_BYTES / 32 && output::json(&whole).is_ok_and(|json| json.len() > MAX_BYTES) {
             shorten(&mut whole);

@@ -7,12 +7,13 @@ use agsh_base::home::Home;
 use agsh_base::output::print_error;
 use agsh_base::text;
 use agsh_host::Host;
-use agsh_ipc::host_checks;
 use agsh_ipc::launch::{Attempt, Launch, Spawn};
 use agsh_ipc::refusal::Refusal;
 use agsh_ipc::run::Tier;
+use agsh_ipc::{host_checks, privileges};
 use agsh_manifest::guards;
 use agsh_policy::{Observing, SealedManifest, Source};
+use agsh_sys::container::CONTAINER;
 use anyhow::{Context as _, ensure};
 use nix::unistd::{User, geteuid};
 
@@ -228,6 +229,9 @@ fn prepare_host_as_root(user: &User, tier: Tier, home: &Home) -> anyhow::Result<
     // An ordinary user may be unable to read the files that these checks look at, and leaves them to the enforcer.
     if tier == Tier::Bpf {
         Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
+    }
+    if CONTAINER.is_some() {
+        privileges::require_basic()?;
     }
     ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");
     // Close the connection. It has root's credentials, and the enforcer would take the run's user from those.

@@ -14,7 +14,7 @@ use crate::git_guard::checkout::Checkouts;
 use crate::git_guard::directory::{Directory, split};
 use crate::git_guard::pointers::Pointers;
 use crate::git_guard::recognize::Recognizer;
-use crate::git_guard::request::{Operation, Request};
+use crate::git_guard::request::{MKDIR, Operation, Request};
 use crate::git_guard::view::{DirEntry, RunView, to_answer};
 use crate::git_guard::{remotes, settings};
 
@@ -45,7 +45,7 @@ impl GitWriteChecker {
     pub(crate) fn handle(&mut self, call: &Call) -> Option<Answer> {
         let thread = call.thread;
         // Only git's `mkdir` matters, and npm makes this call several times for each file.
-        if call.number == libc::SYS_mkdir && !self.recognizer.is_git(thread) {
+        if call.number == MKDIR && !self.recognizer.is_git(thread) {
             return None;
         }
         let (operation, base, path) = match Request::of(call)? {

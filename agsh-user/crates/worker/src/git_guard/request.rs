@@ -8,6 +8,17 @@ use nix::unistd::Pid;
 
 use crate::remote_memory::read_path;
 
+const IS_ARM64: bool = cfg!(target_arch = "aarch64");
+// The calls that the C library makes for the functions of these names. On arm64 they are the `at` variants.
+const CHMOD: libc::c_long = if IS_ARM64 { 53 } else { 90 };
+pub(crate) const MKDIR: libc::c_long = if IS_ARM64 { 34 } else { 83 };
+const RENAME: libc::c_long = if IS_ARM64 { 38 } else { 82 };
+const RMDIR: libc::c_long = if IS_ARM64 { UNLINK } else { 84 };
+const SYMLINK: libc::c_long = if IS_ARM64 { 36 } else { 88 };
+const UNLINK: libc::c_long = if IS_ARM64 { 35 } else { 87 };
+/// On arm64, each path of those calls comes after an `AT_FDCWD`.
+const SHIFT: usize = IS_ARM64 as usize;
+
 /// What a stopped call would do to its path.
 #[derive(Debug)]
 pub(crate) enum Operation {
@@ -54,12 +65,14 @@ impl Request {
         // The kernel ignores the upper 32 bits of an `int` argument.
         let number = |index: usize| u32::try_from(call.arguments[index] & u64::from(u32::MAX)).unwrap_or_default();
         let (operation, base, path) = match call.number {
-            libc::SYS_rename => (Operation::Rename { from: path(0)? }, None, path(1)?),
-            libc::SYS_symlink => (Operation::Symlink { target: path(0)? }, None, path(1)?),
-            libc::SYS_chmod => (Operation::Chmod { mode: number(1) }, None, path(0)?),
-            libc::SYS_mkdir => (Operation::Mkdir, None, path(0)?),
-            libc::SYS_unlink => (Operation::Unlink, None, path(0)?),
-            libc::SYS_rmdir => (Operation::Rmdir, None, path(0)?),
+            RENAME => (Operation::Rename { from: path(SHIFT)? }, None, path(1 + 2 * SHIFT)?),
+            SYMLINK => (Operation::Symlink { target: path(0)? }, None, path(1 + SHIFT)?),
+            CHMOD => (Operation::Chmod { mode: number(1 + SHIFT) }, None, path(SHIFT)?),
+            MKDIR => (Operation::Mkdir, None, path(SHIFT)?),
+            RMDIR if !IS_ARM64 || number(2).cast_signed() == libc::AT_REMOVEDIR => {
+                (Operation::Rmdir, None, path(SHIFT)?)
+            }
+            UNLINK => (Operation::Unlink, None, path(SHIFT)?),
             libc::SYS_openat => {
                 let operation = match number(2).cast_signed() {
                     TAR_CREATE_FLAGS => Operation::Unpack,

@@ -10,7 +10,6 @@ use nix::errno::Errno;
 
 use crate::commands::{Announcer, Commands};
 use crate::git_guard::checker::GitWriteChecker;
-
 use crate::git_guard::view::RunView;
 use crate::programs::{ExecWatcher, Programs};
 

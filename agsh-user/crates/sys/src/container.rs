@@ -1,0 +1,98 @@
+//! What a process can tell about the container that it is in.
+//!
+//! Only the kernel's word counts. A file such as `/.dockerenv` is also found in machines that were made from an image.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt as _;
+use std::sync::LazyLock;
+
+use agsh_base::text;
+
+/// The container of this process. There is one if the process has a PID namespace or a cgroup namespace of its own, or
+/// another root file system than the first process.
+pub static CONTAINER: LazyLock<Option<Container>> = LazyLock::new(|| {
+    let own = read("/proc/self/mountinfo");
+    let first = read("/proc/1/mountinfo");
+    let has_other_root = mount_at(&first, "/").zip(mount_at(&own, "/")).is_some_and(|(first, own)| first != own);
+    let is_contained = !Namespace::Pid.is_the_hosts() || !Namespace::Cgroup.is_the_hosts() || has_other_root;
+    is_contained.then(|| Container::identify(&own, &read("/run/.containerenv"), &read("/proc/sys/kernel/hostname")))
+});
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Container {
+    /// The name that Podman gives, or else the host name. That is the pod's name in Kubernetes, and by default the
+    /// start of the id in Docker.
+    pub name: String,
+    /// The id that Docker or Podman has for it. It is empty under other runtimes.
+    pub id: String,
+}
+
+impl Container {
+    fn identify(mountinfo: &str, podman_file: &str, hostname: &str) -> Self {
+        let given = podman_file.lines().find_map(|line| line.strip_prefix("name=")).map(|name| name.trim_matches('"'));
+        // Both runtimes mount these files from a directory that is named by the id.
+        let files = ["/run/.containerenv", "/etc/hostname"].into_iter().filter_map(|file| mount_at(mountinfo, file));
+        let id = files
+            .filter_map(|(_, root)| root.rsplit_once("containers/")?.1.split('/').next())
+            .find(|id| id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        Self { name: text::clip(given.unwrap_or(hostname.trim())), id: id.unwrap_or_default().into() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Namespace {
+    Cgroup,
+    Pid,
+    User,
+}
+
+impl Namespace {
+    /// Whether this process is in the first namespace of this kind, whose inode number is fixed. A kernel that was
+    /// built without the kind has only that one.
+    pub fn is_the_hosts(self) -> bool {
+        let (name, inode) = match self {
+            Self::Cgroup => ("cgroup", 0xEFFF_FFFB),
+            Self::Pid => ("pid", 0xEFFF_FFFC),
+            Self::User => ("user", 0xEFFF_FFFD),
+        };
+        !fs::metadata(format!("/proc/self/ns/{name}")).is_ok_and(|found| found.ino() != inode)
+    }
+}
+
+/// Returns the device of the last mount on `point`, and the path within that file system which it shows.
+pub fn mount_at<'a>(mountinfo: &'a str, point: &str) -> Option<(&'a str, &'a str)> {
+    mountinfo.lines().rev().find_map(|line| {
+        let mut fields = line.split(' ').skip(2);
+        let found = (fields.next()?, fields.next()?);
+        (fields.next()? == point).then_some(found)
+    })
+}
+
+/// Reads a file of the kernel's or the runtime's. A missing one is empty.
+pub fn read(path: &str) -> String {
+    text::from_bytes(&fs::read(path).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_runtime_has_its_name_and_id() {
+        let id = "0123456789abcdef".repeat(4);
+        let identify = |root: &str, point, podman_file| {
+            let Container { name, id } =
+                Container::identify(&format!("9 1 8:1 {root} {point} rw - ext4 /dev/a rw\n"), podman_file, "pod-7\n");
+            (name, id)
+        };
+        let docker = format!("/var/lib/docker/containers/{id}/hostname");
+        assert_eq!(identify(&docker, "/etc/hostname", ""), ("pod-7".into(), id.clone()));
+        let podman = format!("/containers/storage/overlay-containers/{id}/userdata/.containerenv");
+        let file = "engine=\"podman-4.3.1\"\nname=\"builder\"\n";
+        assert_eq!(identify(&podman, "/run/.containerenv", file), ("builder".into(), id.clone()));
+        // This is the id of the pod's sandbox.
+        let kubernetes = format!("/var/lib/containerd/io.containerd.grpc.v1.cri/sandboxes/{id}/hostname");
+        assert_eq!(identify(&kubernetes, "/etc/hostname", ""), ("pod-7".into(), String::new()));
+        assert_eq!(identify("/home/containers/notes", "/etc/hostname", ""), ("pod-7".into(), String::new()));
+    }
+}
