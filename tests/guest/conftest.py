@@ -7,6 +7,7 @@ import pytest
 
 from support.agsh import Agsh, populate
 from support.guest import new_directory
+from support.processor import MACHINE
 
 # What the tests import stays to the end, and searching it for garbage again and again is slow under emulation.
 gc.disable()
@@ -22,11 +23,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if share := config.getoption("--share"):
-        marks = {item: item.get_closest_marker("one_kernel") or item.get_closest_marker("slow") for item in items}
-        others = [item for item, mark in marks.items() if mark and mark.args != (share,)]
-        config.hook.pytest_deselected(items=others)
-        items[:] = [item for item in items if item not in others]
+    def is_for_another_guest(item):
+        processor, share = item.get_closest_marker("only_on"), config.getoption("--share")
+        kernel = item.get_closest_marker("one_kernel") or item.get_closest_marker("slow")
+        return (processor and processor.args != (MACHINE,)) or (share and kernel and kernel.args != (share,))
+
+    config.hook.pytest_deselected(items=list(filter(is_for_another_guest, items)))
+    items[:] = [item for item in items if not is_for_another_guest(item)]
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from support.guest import separate_installation
 pytestmark = [pytest.mark.long, pytest.mark.one_kernel("newest")]
 
 
+@pytest.mark.only_on("x86_64")
 def test_a_person_sees_denials_and_changes_and_kills_the_run(browser, tree):
     agsh = separate_installation()
     try:
@@ -31,6 +32,7 @@ def test_a_person_sees_denials_and_changes_and_kills_the_run(browser, tree):
         agsh.stop()
 
 
+@pytest.mark.only_on("x86_64")
 def test_a_run_that_observes_is_marked_and_shows_what_it_would_be_denied(browser, tree):
     agsh, beyond = separate_installation(), tree({"a": ""}) / "a"
     try:

@@ -10,6 +10,7 @@ from support.real_agents import CODEX, check_the_job, logged_in
 pytestmark = pytest.mark.one_kernel("newest")
 
 
+@pytest.mark.only_on("x86_64")
 def test_codex_edits_tests_and_commits_with_a_subscription_that_it_never_holds():
     with logged_in(separate_installation(), CODEX, new_directory(), "alice") as user:
         check_the_job(user)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.probe import Probe
+from support.processor import LIBRARIES, LOADER
 
 MANIFEST = """extends = ["base"]
 fs.write = ["${workspace}"]
@@ -14,12 +15,10 @@ libraries = ["lib"]
 deny = ["/usr/bin/false"]
 """
 
-LOADER = "/lib64/ld-linux-x86-64.so.2"
-
 
 @pytest.fixture(scope="module")
 def run(agsh, tree):
-    program, library = Path("/usr/bin/true").read_bytes(), Path("/lib/x86_64-linux-gnu/libutil.so.1").read_bytes()
+    program, library = Path("/usr/bin/true").read_bytes(), Path(LIBRARIES, "libutil.so.1").read_bytes()
     files = {"program": program, "library.so": library, "script": "#!/usr/bin/true\n"}
     files = {f"{directory}/{name}": content for directory in ("bin", "lib", "data") for name, content in files.items()}
     # The same program, with a loader that is not granted. Both names are as long as the real one.
@@ -65,8 +64,9 @@ def test_the_loader_is_no_way_to_run_a_program(run, agsh):
 
 MAPPINGS = {
     "mmap": "mmap.mmap(f, 4096, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)",
-    "mprotect": "syscall(10, syscall(9, 0, 4096, mmap.PROT_READ, mmap.MAP_PRIVATE, f, 0), 4096, 5)",
-    "READ_IMPLIES_EXEC": "in_child(lambda: (syscall(135, 0x400000), syscall(9, 0, 4096, 1, mmap.MAP_PRIVATE, f, 0)))",
+    "mprotect": "syscall(SYS_mprotect, syscall(SYS_mmap, 0, 4096, mmap.PROT_READ, mmap.MAP_PRIVATE, f, 0), 4096, 5)",
+    "READ_IMPLIES_EXEC": "in_child(lambda: (syscall(SYS_personality, 0x400000), "
+    "syscall(SYS_mmap, 0, 4096, 1, mmap.MAP_PRIVATE, f, 0)))",
 }
 
 
@@ -87,7 +87,12 @@ def test_only_a_granted_library_loads(run):
 def test_data_and_anonymous_code_can_be_mapped(run):
     assert run.attempt("mmap.mmap(os.open('data/library.so', 0), 4096, mmap.MAP_PRIVATE, mmap.PROT_READ)") == "ok"
     assert run.attempt("mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, 7)") == "ok"
-    assert run.attempt("syscall(10, syscall(9, 0, 4096, 3, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0), 4096, 5)") == "ok"
+    assert (
+        run.attempt(
+            "syscall(SYS_mprotect, syscall(SYS_mmap, 0, 4096, 3, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0), 4096, 5)"
+        )
+        == "ok"
+    )
 
 
 def test_a_memory_file_never_runs(run):

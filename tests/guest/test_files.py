@@ -9,6 +9,7 @@ import pytest
 
 from support.agsh import as_user
 from support.probe import Probe
+from support.processor import MACHINE
 
 MANIFEST = """extends = ["base"]
 exec.allow = ["/usr/bin", "bin"]
@@ -49,7 +50,7 @@ CHANGES = {
     "write through a link": "os.symlink(os.path.abspath('{d}/file'), 'to-{d}'); os.open('to-{d}', os.O_WRONLY)",
     "openat2": "syscall(437, -100, b'{d}/file', struct.pack('QQQ', os.O_WRONLY, 0, 0), 24)",
     "create": "os.open('{d}/new', os.O_RDONLY | os.O_CREAT)",
-    "creat": "syscall(85, b'{d}/creat', 0o644)",
+    "creat": "syscall(SYS_creat, b'{d}/creat', 0o644)" if MACHINE == "x86_64" else "os.open('{d}/creat', os.O_CREAT)",
     "O_TMPFILE": "os.open('{d}', os.O_WRONLY | os.O_TMPFILE)",
     "mknod": "os.mknod('{d}/node')",
     "mkfifo": "os.mkfifo('{d}/fifo')",
@@ -59,7 +60,7 @@ CHANGES = {
     "link into": "write('source-{d}'); os.link('source-{d}', '{d}/linked')",
     "rename into": "write('moved'); os.rename('moved', '{d}/moved')",
     "name an O_TMPFILE": "f = os.open('.', os.O_WRONLY | os.O_TMPFILE); "
-    "syscall(265, -100, b'/proc/self/fd/%d' % f, -100, b'{d}/named', 0x400)",
+    "syscall(SYS_linkat, -100, b'/proc/self/fd/%d' % f, -100, b'{d}/named', 0x400)",
     "truncate": "os.truncate('{d}/file', 1)",
     "O_TRUNC for reading": "os.open('{d}/file', os.O_RDONLY | os.O_TRUNC)",
     "chmod": "os.chmod('{d}/file', 0o664)",
@@ -78,7 +79,8 @@ CHANGES = {
     "FS_IOC_FSSETXATTR": "f = os.open('{d}/file', 0); "
     "fcntl.ioctl(f, 0x401c5820, fcntl.ioctl(f, 0x801c581f, bytes(28)))",
     "rename over": "write('over'); os.rename('over', '{d}/file')",
-    "exchange": f"write('other'); syscall(316, {AT_FDCWD}, b'other', {AT_FDCWD}, b'{{d}}/file', {RENAME_EXCHANGE})",
+    "exchange": "write('other'); "
+    f"syscall(SYS_renameat2, {AT_FDCWD}, b'other', {AT_FDCWD}, b'{{d}}/file', {RENAME_EXCHANGE})",
     "rename within": "os.rename('{d}/file', '{d}/file2'); os.rename('{d}/file2', '{d}/file')",
     "rmdir": "os.rmdir('{d}/empty')",
     "unlink": "os.unlink('{d}/file'); write('{d}/file')",
@@ -94,7 +96,7 @@ def test_a_change_needs_the_right_to_write(run, way):
 
 
 def test_a_descriptor_for_reading_cannot_shorten_a_file(run):
-    shorten = ["os.ftruncate(f, 0)", "syscall(285, f, 3, 0, 1)"]
+    shorten = ["os.ftruncate(f, 0)", "syscall(SYS_fallocate, f, 3, 0, 1)"]
     assert [run.attempt(f"f = os.open('readonly/file', 0); {call}") for call in shorten] == ["EINVAL", "EBADF"]
     assert [run.attempt(f"f = os.open('open/file', os.O_RDWR); {call}") for call in shorten] == ["ok", "ok"]
     assert run.value("read('readonly/file')") == "content"
@@ -110,7 +112,7 @@ READS = {
     "from an O_PATH directory": "os.open('file', os.O_RDONLY, dir_fd=os.open('{d}', os.O_PATH))",
     "reopen an O_PATH descriptor": "read('/proc/self/fd/%d' % os.open('{d}/file', os.O_PATH))",
     "getxattr": "os.getxattr('{d}/file', 'user.note')",
-    "inotify": "syscall(254, syscall(294, 0), b'{d}', 0x100)",
+    "inotify": "syscall(SYS_inotify_add_watch, syscall(SYS_inotify_init1, 0), b'{d}', 0x100)",
 }
 
 
@@ -149,20 +151,20 @@ def test_a_deny_holds_for_files_made_later(run):
         ("os.link('readonly/file', 'copy')", "EXDEV"),
         ("os.link('open/file', 'bin/copy')", "EXDEV"),
         ("os.link('open/file', 'copy')", "ok"),
-        ("syscall(265, -100, b'/proc/self/fd/%d' % os.open('.env', os.O_PATH), -100, b'copy2', 0x400)", "EXDEV"),
+        ("syscall(SYS_linkat, -100, b'/proc/self/fd/%d' % os.open('.env', os.O_PATH), -100, b'copy2', 0x400)", "EXDEV"),
         ("os.rename('.env', 'renamed')", "EACCES"),
         ("os.rename('secret', 'renamed')", "EACCES"),
         ("write('a'); os.rename('a', 'bin/a')", "EXDEV"),
         ("write('bin/b'); os.rename('bin/b', 'b')", "ok"),
-        ("write('bin/c'); write('c'); syscall(316, -100, b'bin/c', -100, b'c', 2)", "EXDEV"),
-        ("write('bin/d'); write('d'); syscall(316, -100, b'd', -100, b'bin/d', 2)", "EXDEV"),
-        ("write('e'); write('f'); syscall(316, -100, b'e', -100, b'f', 2)", "ok"),
+        ("write('bin/c'); write('c'); syscall(SYS_renameat2, -100, b'bin/c', -100, b'c', 2)", "EXDEV"),
+        ("write('bin/d'); write('d'); syscall(SYS_renameat2, -100, b'd', -100, b'bin/d', 2)", "EXDEV"),
+        ("write('e'); write('f'); syscall(SYS_renameat2, -100, b'e', -100, b'f', 2)", "ok"),
         ("os.rename('holder', 'renamed')", "EXDEV"),
-        ("os.mkdir('g'); syscall(316, -100, b'g', -100, b'holder', 2)", "EXDEV"),
+        ("os.mkdir('g'); syscall(SYS_renameat2, -100, b'g', -100, b'holder', 2)", "EXDEV"),
         ("os.mkdir('h'); write('h/protected'); os.rename('h', 'settings')", "EXDEV"),
         ("os.makedirs('i/j'); os.rename('i', 'bin/i')", "EXDEV"),
         ("os.makedirs('k/l'); os.rename('k', 'open/k')", "ok"),
-        ("os.mkdir('m'); os.mkdir('open/m'); syscall(316, -100, b'm', -100, b'open/m', 2)", "ok"),
+        ("os.mkdir('m'); os.mkdir('open/m'); syscall(SYS_renameat2, -100, b'm', -100, b'open/m', 2)", "ok"),
     ],
 )
 def test_no_new_name_gains_a_right(run, statement, outcome):

@@ -78,6 +78,6 @@ def test_a_kernel_with_an_old_number_and_no_hook_for_user_namespaces_enforces(tr
         assert checks["system hooks"]["detail"] == "2 of 2 denied the probe"
         with Probe(agsh, tree({"file": "f"}), MANIFEST) as run:
             assert [run.attempt(f"read('{path}')") for path in ("file", "/etc/passwd")] == ["EACCES", "ok"]
-            for call in ("syscall(272, %d)", "syscall(56, %d | 17, 0, 0, 0, 0) or os._exit(0)"):
+            for call in ("syscall(SYS_unshare, %d)", "syscall(SYS_clone, %d | 17, 0, 0, 0, 0) or os._exit(0)"):
                 outcomes = [run.attempt(f"in_child(lambda: {call % flags})") for flags in (0x10000000, 0)]
                 assert outcomes == ["EPERM", "ok"]

@@ -88,6 +88,7 @@ def test_the_list_says_what_this_abi_lets_through(run, servers):
     assert ("any Unix socket by path" in listed) == (ABI < 9)
 
 
+@pytest.mark.only_on("x86_64")
 def test_32_bit_calls_meet_the_same_filter(run):
     assert run.value(f"call_32({SOCKET_32}, socket.AF_INET, socket.SOCK_STREAM)", after=CALL_32) >= 0
     for call in [f"{SOCKET_32}, socket.AF_INET, socket.SOCK_DGRAM", f"{SOCKETCALL_32}, 1, 0"]:

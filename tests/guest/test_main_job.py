@@ -15,6 +15,7 @@ from mcp import Client, StdioServerParameters
 
 from support.agsh import PATIENCE, as_user, populate
 from support.human_door import grpc_modules
+from support.processor import with_call_numbers
 
 pytestmark = pytest.mark.slow("newest")
 
@@ -31,7 +32,7 @@ allow = ["/usr/bin", "/usr/lib/gcc", "/usr/lib/git-core", "${workspace}/hello"]
 connect = ["127.0.0.1:%(port)d"]
 """
 
-AROUND_THE_VERBS = r"""
+AROUND_THE_VERBS = with_call_numbers(r"""
 import ctypes, errno, json, os, struct, sys
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -39,20 +40,20 @@ def outcome(result):
     return "ok" if result >= 0 else errno.errorcode[ctypes.get_errno()]
 
 def read(path):
-    return outcome(libc.syscall(257, -100, path.encode(), 0))
+    return outcome(libc.syscall(SYS_openat, -100, path.encode(), 0))
 
 def execute(path):
     if (child := os.fork()) == 0:
-        libc.syscall(59, path.encode(), (ctypes.c_char_p * 2)(path.encode(), None), None)
+        libc.syscall(SYS_execve, path.encode(), (ctypes.c_char_p * 2)(path.encode(), None), None)
         os._exit(ctypes.get_errno())
     return errno.errorcode.get(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), "ok")
 
 def connect(port):
     address = struct.pack("=H", 2) + struct.pack("!H4B8x", int(port), 127, 0, 0, 1)
-    return outcome(libc.syscall(42, libc.syscall(41, 2, 1, 0), address, len(address)))
+    return outcome(libc.syscall(SYS_connect, libc.syscall(SYS_socket, 2, 1, 0), address, len(address)))
 
 print(json.dumps({name: globals()[way](target) for name, way, target in json.loads(sys.argv[1])}))
-"""
+""")
 
 
 @pytest.fixture(scope="module")

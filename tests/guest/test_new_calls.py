@@ -9,6 +9,7 @@ import pytest
 
 from support.guest import CALL_32, KERNEL
 from support.probe import Probe
+from support.processor import MACHINE
 
 MANIFEST = """extends = ["base"]
 exec.allow = ["/usr/bin"]
@@ -53,7 +54,9 @@ def test_a_call_that_no_hook_judges_is_missing_for_a_run_alone(run, outside, sin
     """With these arguments a kernel that has the call gives another error."""
     for probe, is_missing in [(run, True), (outside, since > KERNEL)]:
         assert (probe.attempt(f"syscall({number}, -1, 0, 0, 0, 0)") == "ENOSYS") == is_missing
-        assert (probe.value(f"errno.errorcode[-call_32({number}, -1, 0)]", after=CALL_32) == "ENOSYS") == is_missing
+        if MACHINE == "x86_64":
+            errno = probe.value(f"errno.errorcode[-call_32({number}, -1, 0)]", after=CALL_32)
+            assert (errno == "ENOSYS") == is_missing
 
 
 def test_a_run_takes_no_delegation_on_a_directory(run, outside):

@@ -91,6 +91,7 @@ def rustup():
 
 
 @pytest.mark.one_kernel("oldest")
+@pytest.mark.only_on("x86_64")
 def test_cargo_builds_offline(work, rustup):
     files = {
         "Cargo.toml": '[package]\nname = "hello"\nedition = "2021"\n[profile.dev]\ndebug = false\n',

@@ -88,22 +88,22 @@ def test_a_descriptor_for_an_outside_process_gives_no_hold_on_it(agsh, tree, out
 
 REACHES = {
     "kill": "os.kill({pid}, signal.SIGCONT)",
-    "tgkill": "syscall(234, {pid}, {pid}, signal.SIGCONT)",
-    "sigqueue": "syscall(129, {pid}, signal.SIGCONT, struct.pack('iii116x', signal.SIGCONT, 0, -1))",
+    "tgkill": "syscall(SYS_tgkill, {pid}, {pid}, signal.SIGCONT)",
+    "sigqueue": "syscall(SYS_rt_sigqueueinfo, {pid}, signal.SIGCONT, struct.pack('iii116x', signal.SIGCONT, 0, -1))",
     "pidfd_send_signal": "signal.pidfd_send_signal(os.pidfd_open({pid}), signal.SIGCONT)",
-    "ptrace": "in_child(lambda: syscall(101, 0x4206, {pid}, 0, 0))",
+    "ptrace": "in_child(lambda: syscall(SYS_ptrace, 0x4206, {pid}, 0, 0))",
     "pidfd_getfd": "syscall(438, os.pidfd_open({pid}), 0, 0)",
     "process_vm_readv": "b = ctypes.create_string_buffer(1); a = int(read('/proc/%d/maps' % child).split('-')[0], 16); "
-    "syscall(310, {pid}, struct.pack('PN', ctypes.addressof(b), 1), 1, struct.pack('PN', a, 1), 1, 0)",
+    "syscall(SYS_process_vm_readv, {pid}, struct.pack('PN', ctypes.addressof(b), 1), 1, struct.pack('PN', a, 1), 1, 0)",
     "/proc/PID/mem": "os.open('/proc/{pid}/mem', os.O_RDWR)",
     "/proc/PID/environ": "read('/proc/{pid}/environ')",
     "/proc/PID/fd": "os.readlink('/proc/{pid}/fd/0')",
     "/proc/PID/root": "os.listdir('/proc/{pid}/root/usr')",
     "/proc/PID/oom_score_adj": "write('/proc/{pid}/oom_score_adj', '1000')",
-    "prlimit": "syscall(302, {pid}, 7, struct.pack('QQ', 9, 9), 0)",
+    "prlimit": "syscall(SYS_prlimit64, {pid}, 7, struct.pack('QQ', 9, 9), 0)",
     "setpriority": "os.setpriority(os.PRIO_PROCESS, {pid}, 5)",
     "sched_setaffinity": "os.sched_setaffinity({pid}, [0])",
-    "ioprio_set": "syscall(251, 1, {pid}, 3 << 13)",
+    "ioprio_set": "syscall(SYS_ioprio_set, 1, {pid}, 3 << 13)",
 }
 
 
@@ -121,8 +121,8 @@ def test_a_run_reaches_its_own_child_and_not_its_worker(run, way):
 
 
 def test_a_run_cannot_ask_its_worker_to_trace_it(run):
-    assert run.attempt("syscall(101, 0, 0, 0, 0)") == "EPERM"
-    assert run.attempt("in_child(lambda: syscall(101, 0, 0, 0, 0))") == "ok"
+    assert run.attempt("syscall(SYS_ptrace, 0, 0, 0, 0)") == "EPERM"
+    assert run.attempt("in_child(lambda: syscall(SYS_ptrace, 0, 0, 0, 0))") == "ok"
 
 
 def test_a_signal_for_io_does_not_end_the_worker(run):
@@ -197,7 +197,7 @@ def test_nothing_can_be_typed_into_a_terminal(run):
     own = "m, t = os.openpty(); os.setsid(); fcntl.ioctl(t, 0x540E, 0); "
     inside = "in_child(lambda: exec(%r))"
     for command in (0x5412, 0x541C, 0x1_0000_5412):
-        assert run.attempt(inside % (own + f"syscall(16, t, {command}, b'x')")) == "EPERM"
+        assert run.attempt(inside % (own + f"syscall(SYS_ioctl, t, {command}, b'x')")) == "EPERM"
     assert run.attempt(inside % (own + "fcntl.ioctl(t, 0x5413, bytes(8))")) == "ok"
     assert "inject_input" in [denial["action"] for denial in run.agsh.denials(run.run_id)]
 
@@ -215,23 +215,23 @@ def test_the_users_other_terminals_are_out_of_sight(run):
 
 # The errno in a run, and a call that works for the same user outside.
 KERNEL = {
-    "a user namespace by unshare": ("EPERM", "syscall(272, 0x10000000)"),
-    "a user namespace by clone": ("EPERM", "syscall(56, 0x10000000 | 17, 0, 0, 0, 0) or os._exit(0)"),
-    "a mount": ("EPERM", "libc.unshare(0x10020000); syscall(165, b'x', b'/tmp', b'tmpfs', 0, 0)"),
+    "a user namespace by unshare": ("EPERM", "syscall(SYS_unshare, 0x10000000)"),
+    "a user namespace by clone": ("EPERM", "syscall(SYS_clone, 0x10000000 | 17, 0, 0, 0, 0) or os._exit(0)"),
+    "a mount": ("EPERM", "libc.unshare(0x10020000); syscall(SYS_mount, b'x', b'/tmp', b'tmpfs', 0, 0)"),
     "open_tree": ("EPERM", "syscall(428, -100, b'/usr', 0)"),
     "chroot": ("EPERM", "libc.unshare(0x10000000); os.chroot('/usr')"),
     "clone3": ("ENOSYS", "syscall(435, struct.pack('8Q', 0, 0, 0, 0, 17, 0, 0, 0), 64) or os._exit(0)"),
     "io_uring": ("ENOSYS", "syscall(425, 1, ctypes.create_string_buffer(120))"),
-    "add_key": ("ENOSYS", "syscall(248, b'user', b'name', b'x', 1, -4)"),
-    "keyctl": ("ENOSYS", "syscall(250, 0, -4, 1)"),
+    "add_key": ("ENOSYS", "syscall(SYS_add_key, b'user', b'name', b'x', 1, -4)"),
+    "keyctl": ("ENOSYS", "syscall(SYS_keyctl, 0, -4, 1)"),
     "setns": (
         "EPERM",
         "near, far = socket.socketpair(); "
         "pid = os.fork() or (near.close(), libc.unshare(0x10000000), far.send(b'x'), far.recv(1), os._exit(0)); "
-        "near.recv(1); syscall(308, os.pidfd_open(pid), 0x10000000)",
+        "near.recv(1); syscall(SYS_setns, os.pidfd_open(pid), 0x10000000)",
     ),
     "a line discipline": ("EPERM", "fcntl.ioctl(os.openpty()[1], 0x5423, bytes(4))"),
-    "userfaultfd": ("EPERM", "syscall(323, 1)"),
+    "userfaultfd": ("EPERM", "syscall(SYS_userfaultfd, 1)"),
 }
 
 
@@ -250,23 +250,26 @@ def test_the_rest_of_the_kernel_is_closed_to_a_run_alone(run, outside, way):
 
 def test_bpf_is_closed_to_a_run_alone(run, outside):
     """A command that does not exist tells the hook's refusal from the kernel's own."""
-    assert (run.attempt("syscall(321, 9999, 0, 0)"), outside.attempt("syscall(321, 9999, 0, 0)")) == ("EPERM", "EINVAL")
+    assert (run.attempt("syscall(SYS_bpf, 9999, 0, 0)"), outside.attempt("syscall(SYS_bpf, 9999, 0, 0)")) == (
+        "EPERM",
+        "EINVAL",
+    )
     actions = {denial["action"] for denial in run.agsh.denials(run.run_id)}
     assert "bpf" in actions
 
 
 def test_calls_that_need_privileges_anyway_stop_before_the_kernel_reads_them(run, outside):
     """perf_event_open and open_by_handle_at, with null pointers."""
-    for call in ("syscall(298, 0, 0, -1, -1, 1 << 30)", "syscall(304, -5, 0, 0)"):
+    for call in ("syscall(SYS_perf_event_open, 0, 0, -1, -1, 1 << 30)", "syscall(SYS_open_by_handle_at, -5, 0, 0)"):
         assert run.attempt(call) == "EPERM"
-    assert outside.attempt("syscall(298, 0, 0, -1, -1, 1 << 30)") == "EINVAL"
+    assert outside.attempt("syscall(SYS_perf_event_open, 0, 0, -1, -1, 1 << 30)") == "EINVAL"
 
 
 def test_system_v_objects_are_the_runs_own(run, outside):
-    assert outside.attempt("syscall(29, 4711, 4096, 0o1600)") == "ok"
-    assert run.attempt("syscall(29, 4711, 4096, 0)") == "ENOENT"
-    assert run.attempt("syscall(30, syscall(29, 4712, 4096, 0o1600), 0, 0)") == "ok"
-    assert run.attempt("syscall(240, b'queue', os.O_RDWR | os.O_CREAT, 0o600, 0)") == "ok"
+    assert outside.attempt("syscall(SYS_shmget, 4711, 4096, 0o1600)") == "ok"
+    assert run.attempt("syscall(SYS_shmget, 4711, 4096, 0)") == "ENOENT"
+    assert run.attempt("syscall(SYS_shmat, syscall(SYS_shmget, 4712, 4096, 0o1600), 0, 0)") == "ok"
+    assert run.attempt("syscall(SYS_mq_open, b'queue', os.O_RDWR | os.O_CREAT, 0o600, 0)") == "ok"
 
 
 def test_a_run_cannot_leave_its_cgroup(run):
@@ -293,7 +296,7 @@ def test_a_cgroup_beneath_a_runs_is_sandboxed_too(run):
 def test_a_cgroup_that_is_no_run_is_denied_everything(run):
     stray = Path("/sys/fs/cgroup/agsh/stray")
     stray.mkdir()
-    script = f"read a < /etc/hostname && echo 0 > {stray}/cgroup.procs && echo moved && read b < /etc/hostname"
+    script = f"read a < /etc/passwd && echo 0 > {stray}/cgroup.procs && echo moved && read b < /etc/passwd"
     done = subprocess.run(["sh", "-c", script], capture_output=True, text=True)
     stray.rmdir()
     assert done.stdout == "moved\n" and "Permission denied" in done.stderr
@@ -301,6 +304,7 @@ def test_a_cgroup_that_is_no_run_is_denied_everything(run):
     eventually(lambda: "which is not a run" in said.read_text(), "the enforcer has said so")
 
 
+@pytest.mark.only_on("x86_64")
 def test_a_32_bit_program_is_held_to_the_same_rules(run):
     flags = ["-m32", "-O1", "-nostdlib", "-static", "-fno-pie", "-fno-stack-protector", "-o", run.workspace / "old"]
     subprocess.run(["gcc", "-xc", "-", *flags], input=OLD_ABI, text=True, check=True)

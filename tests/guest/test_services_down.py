@@ -18,7 +18,10 @@ from support.probe import Probe
 pytestmark = pytest.mark.slow("oldest")
 
 MANIFEST = 'extends = ["base"]\nexec.allow = ["/usr/bin"]\nfs.write = ["${workspace}"]\nfs.deny = ["secret*"]\n'
-PINS = Path("/sys/fs/bpf/agsh/v1")
+# tests/containers runs this file too, and there the name of the pins has the id of the container's cgroup.
+TOP_CGROUP = Path("/sys/fs/cgroup").stat().st_ino
+IN_CONTAINER = "" if TOP_CGROUP == 1 else f"-in-{TOP_CGROUP}"
+PINS = Path(f"/sys/fs/bpf/agsh{IN_CONTAINER}/v1")
 FLOOD = 12_000
 # Denials of a path this long take the largest kind of record, so a few hundred fill the run's share of the ring.
 LONG = "secret" + "x" * 200
@@ -180,7 +183,8 @@ def test_an_upgrade_swaps_the_programs_with_no_gap(agsh, outage, tree):
 @pytest.mark.one_kernel("oldest")
 def test_a_pinned_map_of_another_layout_is_not_reused(tree):
     other = Agsh(tree(), home=(home := tree()))
-    pins = Path("/sys/fs/bpf") / f"agsh-{hashlib.sha256(bytes(home)).hexdigest()[:12]}" / "v1"
+    name = f"agsh-{hashlib.sha256(bytes(home)).hexdigest()[:12]}"
+    pins = Path(f"/sys/fs/bpf/{name}{IN_CONTAINER}/v1")
     pins.mkdir(parents=True)
     shape = ["type", "hash", "key", "8", "value", "8", "entries", "1", "name", "RUNS"]
     subprocess.run(["bpftool", "map", "create", pins / "RUNS", *shape], check=True)
@@ -188,4 +192,4 @@ def test_a_pinned_map_of_another_layout_is_not_reused(tree):
     other.stop()
     shutil.rmtree(pins.parent)
     assert (done.returncode, "has another layout" in done.stderr) == (125, True), done.stderr
-    Path("/sys/fs/cgroup", pins.parent.name).rmdir()
+    Path("/sys/fs/cgroup", name).rmdir()

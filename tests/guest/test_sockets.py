@@ -28,12 +28,12 @@ def udp(family=socket.AF_INET): return socket.socket(family, socket.SOCK_DGRAM)
 def unix(kind=socket.SOCK_STREAM): return socket.socket(socket.AF_UNIX, kind)
 def v4(family, port): return struct.pack('=H', family) + struct.pack('!H4B8x', port, 127, 0, 0, 1)
 def v6(family, port): return struct.pack('=H', family) + struct.pack('!H4x15xB4x', port, 1)
-def raw_send(s, name): syscall(44, s.fileno(), b'x', 1, 0, name, len(name))
-def raw_connect(s, name): syscall(42, s.fileno(), name, len(name))
+def raw_send(s, name): syscall(SYS_sendto, s.fileno(), b'x', 1, 0, name, len(name))
+def raw_connect(s, name): syscall(SYS_connect, s.fileno(), name, len(name))
 def send_many(s, *names):
     keep = [ctypes.create_string_buffer(name) for name in names]
     headers = b''.join(struct.pack('PIPNPNi4xI4x', ctypes.addressof(name), 16, 0, 0, 0, 0, 0, 0) for name in keep)
-    if syscall(307, s.fileno(), ctypes.create_string_buffer(headers), len(names), 0) < len(names):
+    if syscall(SYS_sendmmsg, s.fileno(), ctypes.create_string_buffer(headers), len(names), 0) < len(names):
         raise OSError(errno.EACCES, 'not all were sent')
 """
 
@@ -120,8 +120,8 @@ def test_a_bound_socket_that_names_no_address_is_judged_by_its_own(net):
             "s = tcp(); s.bind(('127.0.0.1', 4202)); s.listen(); s.close()",
         ),
         (
-            "s = tcp(); syscall(49, s.fileno(), struct.pack('!2xH12x', 4211), 16)",
-            "s = tcp(); syscall(49, s.fileno(), struct.pack('!2xH12x', 4210), 16); s.close()",
+            "s = tcp(); syscall(SYS_bind, s.fileno(), struct.pack('!2xH12x', 4211), 16)",
+            "s = tcp(); syscall(SYS_bind, s.fileno(), struct.pack('!2xH12x', 4210), 16); s.close()",
         ),
     ],
 )
@@ -230,7 +230,7 @@ s = udp()
 
 def test_an_ip_option_in_the_middle_of_a_batch_is_dropped_and_counted(net):
     """The kernel skips the hook for the second message, which has the address of the first."""
-    send = "syscall(307, s.fileno(), ctypes.create_string_buffer(headers), 2, 0)"
+    send = "syscall(SYS_sendmmsg, s.fileno(), ctypes.create_string_buffer(headers), 2, 0)"
     assert net.run.value(send, after=SECOND_MESSAGE % RECORD_ROUTE) == 1
     assert net.run.value(send, after=SECOND_MESSAGE.replace("(0, 24)", "(0, 0)") % RECORD_ROUTE) == 2
     assert [event["denied"] for event in net.run.agsh.events(net.run.run_id, "events_lost")] == [1]

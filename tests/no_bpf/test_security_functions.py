@@ -97,7 +97,8 @@ def test_doctor_and_the_log_say_which_way_is_in_use_and_every_hook_is_proved(ags
 
 def test_arguments_that_differ_from_the_hooks_are_read_rightly(run):
     """`security_mmap_file` is not told what READ_IMPLIES_EXEC adds, and 6.1's `security_inode_setattr` has one more."""
-    implied = "in_child(lambda: (syscall(135, %d), syscall(9, 0, 4096, 1, mmap.MAP_PRIVATE, os.open('%s', 0), 0)))"
+    mapping = "syscall(SYS_mmap, 0, 4096, 1, mmap.MAP_PRIVATE, os.open('%s', 0), 0)"
+    implied = f"in_child(lambda: (syscall(SYS_personality, %d), {mapping}))"
     cases = [(0x400000, "plain"), (0x400000, "race"), (0, "plain")]
     assert [run.attempt(implied % case) for case in cases] == ["EACCES", "ok", "ok"]
     assert [run.attempt(f"os.chmod('{name}', 0o644)") for name in ("secret", "plain")] == ["EACCES", "ok"]

@@ -7,20 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from guest.test_main_job import AROUND_THE_VERBS
 from guest.test_ordinary_work import rustup
 from support import ocsf
 from support.agsh import PATIENCE, as_user, eventually, is_alive
+from support.installed import output, run_main_job
 from support.session import FILES, MANIFEST, Session
 
 __all__ = ["rustup"]
 
 EXPORT = Path("/var/log/agsh/events.jsonl")
 SETTINGS = f'idle_timeout = "3s"\nexport.archive.file = "{EXPORT}"\n'
-
-
-def output(*command, **options):
-    return subprocess.check_output(command, text=True, **options).strip()
 
 
 def unit(name, key="ActiveState"):
@@ -44,7 +40,8 @@ def journal():
 
 def test_the_package_installs_and_its_services_start(agsh):
     depends = output("dpkg-deb", "--field", os.environ["AGSH_DEB"], "Depends").split(", ")
-    assert {entry.split()[0] for entry in depends} == {"libc6", "libgcc-s1", "libseccomp2", "systemd"}
+    assert [entry.split()[0] for entry in depends[:3]] == ["libc6", "libgcc-s1", "libseccomp2"]
+    assert depends[3:] == [f"systemd-standalone-{name} | systemd" for name in ("sysusers", "tmpfiles")]
     assert (unit("agsh.socket"), unit("agsh.service")) == ("active", "active")
     assert output("systemctl", "is-enabled", "agsh.socket", "agsh.service").split() == ["enabled"] * 2
     assert output("stat", "-c", "%U %a", agsh.state, agsh.config / "daemon.toml").split() == [
@@ -62,36 +59,7 @@ def test_the_package_installs_and_its_services_start(agsh):
 
 
 def test_an_ordinary_user_runs_the_main_job_through_socket_activation(agsh, tree):
-    workspace, outside = tree(FILES), tree({"other": "", "program": Path("/usr/bin/true").read_bytes()})
-    attempts = [("env", "read", f"{workspace}/.env"), ("outside", "read", f"{outside}/other")]
-    attempts += [
-        ("program", "execute", f"{outside}/program"),
-        ("port", "connect", 9),
-        ("twin", "read", f"{workspace}/a"),
-    ]
-    with Session(agsh, workspace, MANIFEST + 'limits = { memory = "1GiB", cpus = 2 }', user="alice") as session:
-        run_id = session.result("get_session")["run_id"]
-        assert output("ps", "-o", "user=", str(agsh.services()["broker"])) == "agsh"
-        session.result("write_file", path="hello.c", content='int puts(const char *); int main() { puts("hi"); }')
-        built = session.shell("git init -q && git add hello.c && cc hello.c && ./a.out")
-        assert (built["stdout"], built["denials"]) == ("hi\n", [])
-        assert "fs.deny" in session.refusal("read_file", path=".env")["rule"]
-        around = session.result("exec_command", argv=["python3", "-SEc", AROUND_THE_VERBS, json.dumps(attempts)])
-        assert json.loads(around["stdout"]) == {name: "ok" if name == "twin" else "EACCES" for name, *_ in attempts}
-        child = session.result("spawn_agent", argv=["cat", "a"], role="engineer")
-        assert session.result("wait_agent", run_id=child["run_id"], wait_seconds=100)["output"] == "text"
-        assert [agsh.cli(step, run_id, user="alice").returncode for step in ("pause", "resume")] == [0, 0]
-        # systemd takes this for its cue to put every cgroup in order.
-        subprocess.run(["systemctl", "daemon-reload"], check=True)
-        limits = [Path(f"/sys/fs/cgroup/agsh/{run_id}/{name}.max").read_text() for name in ("memory", "cpu")]
-        assert limits == [f"{1 << 30}\n", "200000 100000\n"]
-    denied = [event["denial"]["target"] for event in agsh.events(run_id, "kernel_denied", user="alice")]
-    assert {denial["target"] for denial in around["denials"]} <= set(denied) and len(around["denials"]) == 4
-    assert agsh.events(run_id, user="bob") == []
-    refused = agsh.cli("replay", run_id, "--execute", user="carol")
-    assert refused.returncode == 2 and "only its own user" in refused.stderr
-    assert "again with --record" in agsh.cli("learn", run_id, user="alice").stderr
-    assert agsh.cli("doctor", user="alice").returncode == 0
+    run_main_job(agsh, tree)
 
 
 def test_the_services_exit_when_idle_with_all_exported_and_leave_the_kernel(agsh):

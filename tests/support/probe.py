@@ -8,6 +8,7 @@ import subprocess
 from subprocess import PIPE
 
 from support.agsh import PATIENCE, as_user
+from support.processor import with_call_numbers
 
 INSIDE = r"""
 import ctypes, errno, fcntl, json, mmap, os, signal, socket, struct, sys, time
@@ -88,7 +89,7 @@ class Probe:
         return probe
 
     def begin(self, statements, expression="None"):
-        self.process.stdin.write(json.dumps([statements, expression]) + "\n")
+        self.process.stdin.write(json.dumps([with_call_numbers(statements), with_call_numbers(expression)]) + "\n")
         self.process.stdin.flush()
 
     def answer(self):

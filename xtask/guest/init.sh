@@ -14,20 +14,32 @@ share() { # TAG DIRECTORY OPTIONS
   mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"
 }
 
-bind() { # SOURCE TARGET, as the guest will name them
+bind() { # SOURCE TARGET, the second as the guest will name it
   mkdir -p "/new$2"
-  mount -o bind "/new$1" "/new$2"
+  mount -o bind "$1" "/new$2"
+}
+
+writable() { # SOURCE TARGET, with every change kept in memory
+  mkdir -p "$2" "/memory$2/upper" "/memory$2/work"
+  mount -t overlay -o "lowerdir=$1,upperdir=/memory$2/upper,workdir=/memory$2/work" root "$2"
 }
 
 share job /job rw
 # shellcheck source=/dev/null
 . /job/settings
 
-# The host's files, with every change kept in memory. access=any spares an attach for each user.
+# access=any spares an attach for each user.
 share host /host ro,cache=loose,access=any,noxattr
 mount -t tmpfs memory /memory
-mkdir /memory/upper /memory/work
-mount -t overlay -o lowerdir=/host,upperdir=/memory/upper,workdir=/memory/work root /new
+# A guest has the host's own files, unless it has another processor, and with it a third disk.
+host=/new
+if [ -b /dev/vdc ]; then
+  host=/borrowed
+  mkdir /foreign
+  mount -t ext4 -o ro /dev/vdc /foreign
+  writable /foreign /new
+fi
+writable /host $host
 cd /new
 
 mount -t tmpfs -o mode=755 run run
@@ -41,13 +53,13 @@ chmod -R 755 scratch/bin
 
 # The host's home may be closed to other users, so what they need from it gets a second, open place.
 echo "$shared" | while read -r place source; do
-  bind "$source" "$place"
+  bind "$host$source" "$place"
   chmod a+rx "/new$place"
 done
 mkdir -p opt/guest/python
 mount -t ext4 -o ro /dev/vdb opt/guest/python
-bind /opt/guest/python/stdlib /usr/lib/python3.11
-bind "$modules" "/usr/lib/modules/$(uname -r)"
+if [ -d opt/guest/python/stdlib ]; then bind opt/guest/python/stdlib /usr/lib/python3.11; fi
+bind "$host$modules" "/usr/lib/modules/$(uname -r)"
 ln -sf /scratch/bin/agsh usr/local/bin/agsh
 cp /bin/busybox usr/bin/busybox
 # Each run's start reads these links, and 9p asks the host every time. LLVM has hundreds, which no guest needs, and a
@@ -72,7 +84,7 @@ for user in alice bob carol dave; do
   echo "$user:*:$id:" >>etc/group
   mkdir -p scratch/home/$user
   chown $id:$id scratch/home/$user
-  bind /scratch/home/$user /home/$user
+  bind scratch/home/$user /home/$user
 done
 echo 'agsh-auditors:*:2100:carol' >>etc/group
 echo 'agsh-approvers:*:2101:dave' >>etc/group

@@ -106,7 +106,7 @@ fn to_install(simulation: &str) -> Vec<String> {
     simulation.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).map(Into::into).collect()
 }
 
-fn pinned_dependency(record: &str) -> Option<String> {
+pub fn pinned_dependency(record: &str) -> Option<String> {
     let first = record.lines().find_map(|line| line.strip_prefix("Depends: "))?.split(',').next()?;
     let (name, version) = first.strip_suffix(')')?.split_once(" (= ")?;
     Some(format!("{name}={version}"))

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context as _, Result};
 
+use crate::arch::Arch;
 use crate::process::{Run as _, command, progress};
 
 /// Selects every crate but agsh-ebpf, which builds only for the BPF target.
@@ -43,6 +44,11 @@ impl Checkout {
     pub fn build(&self) -> Result<()> {
         progress("Building agsh");
         self.command("cargo").arg("build").run()
+    }
+
+    /// The directory in which cargo leaves what it builds for `arch`.
+    pub fn output(&self, arch: Arch, profile: &str) -> PathBuf {
+        if arch == Arch::HOST { self.target.join(profile) } else { self.target.join(arch.rust_target()).join(profile) }
     }
 
     pub fn agsh(&self) -> PathBuf {

@@ -1,12 +1,15 @@
 //! `cargo xtask demo`: runs `demo/demo.py` as root, in a guest unless asked otherwise.
 
 use std::ffi::OsString;
+use std::io::{self, Read};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::arch::Arch;
+use crate::build;
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, as_root, forward, progress};
@@ -24,6 +27,9 @@ pub struct Args {
     /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest`
     #[arg(long, default_value_t = Series::DEFAULT, conflicts_with = "host")]
     kernel: Series,
+    /// The processor to emulate
+    #[arg(long, default_value_t = Arch::HOST, conflicts_with = "host")]
+    arch: Arch,
     /// More for the kernel's command line
     #[arg(long, value_name = "ARGS", default_value = "", hide_default_value = true, conflicts_with = "host")]
     append: String,
@@ -31,25 +37,28 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Demo)?;
-    tools.checkout.build()?;
-    if args.host { on_host(&tools) } else { in_guest(&tools, args) }
-}
-
-fn in_guest(tools: &Tools, args: &Args) -> Result<ExitCode> {
-    let kernel = &Kernel::fetch(&tools.cache, args.kernel)?;
+    build::binaries(&tools, args.arch, false)?;
+    if args.host {
+        return on_host(&tools);
+    }
+    let kernel = &Kernel::fetch_for(&tools.cache, args.arch, args.kernel)?;
     progress(format_args!(
         "Booting Linux {} in an emulator, which is ten times slower than this machine",
-        kernel.series
+        kernel.name()
     ));
-    let guest = Guest {
-        tools,
-        kernel,
-        append: &args.append,
-        timeout: TIMEOUT,
-        processors: Processors::Two,
-        directory: Path::new(guest::REPO),
-    };
-    Ok(guest.run(&format!("{} -u {SCRIPT} --user alice --under /scratch", guest::PYTHON), forward)?.into())
+    Ok(in_guest(&tools, kernel, &args.append, forward)?.into())
+}
+
+/// Gives the demo's output to `consume`, and returns its exit status.
+pub fn in_guest(
+    tools: &Tools,
+    kernel: &Kernel,
+    append: &str,
+    consume: impl FnOnce(&mut dyn Read) -> io::Result<()> + Send,
+) -> Result<u8> {
+    let directory = Path::new(guest::REPO);
+    let guest = Guest { tools, kernel, append, timeout: TIMEOUT, processors: Processors::Two, directory };
+    guest.run(&format!("{} -u {SCRIPT} --user alice --under /scratch", guest::PYTHON), consume)
 }
 
 fn on_host(tools: &Tools) -> Result<ExitCode> {

@@ -3,21 +3,22 @@
 //! The processor is always emulated, so this needs neither root nor `/dev/kvm`, and a fault stays in the guest.
 
 use std::fmt::Write as _;
-use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use crate::arch::Arch;
 use crate::checkout::BINARIES;
+use crate::disk::make_ext4;
 use crate::kernel::{Kernel, Series};
 use crate::process::{Run as _, SYSTEM_PATH, command, progress, quote};
 use crate::setup::Tools;
-use crate::toolchain;
+use crate::{foreign_root, qemu, toolchain};
 
 /// Where a guest's users find the checkout.
 pub const REPO: &str = "/opt/guest/repo";
@@ -29,19 +30,23 @@ const OLD_MCP_PYTHON: &str = "/opt/guest/python/venv-old-mcp/bin/python";
 const NODE_MODULES: &str = "/opt/guest/python/node_modules";
 const STDLIB: &str = "/usr/lib/python3.11";
 const TOOLCHAIN: &str = "/opt/guest/toolchain";
+/// Where a guest finds the target directory.
+pub const TARGET: &str = "/opt/guest/target";
 
-/// The disk is sparse, so it costs only what is written. It has room for several file system images.
-const DISK_BYTES: u64 = 8 << 30;
 /// Enough for rustc, and for what is written outside the disk.
 const MEMORY: &str = "3G";
 /// Without the features that have the kernel copy bytes one at a time and walk a fifth level of page tables.
 const QUICK_CPU: &str = "max,-erms,-fsrm,-la57";
+/// The first has the atomic instructions of Arm 8.1, as Apple's and Graviton do. The second has not, and so gets other
+/// barriers from the kernel's JIT. Neither has pointer authentication, which is slow to emulate.
+const ARM_CPU: &str = "neoverse-n1";
+const OLDER_ARM_CPU: &str = "cortex-a72";
 /// How much of the console explains a failure.
 const CONSOLE_LINES: usize = 60;
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Level 5 is the quietest that still prints warnings.
-    "console=ttyS0 loglevel=5 panic=-1",
+    "loglevel=5 panic=-1",
     // Work that only slows the guest.
     "mitigations=off cryptomgr.notests init_on_alloc=0",
     // QEMU translates a program anew for each address that it is loaded at, which doubles the time of a start.
@@ -74,7 +79,7 @@ impl Guest<'_> {
     /// Runs a line of bash, gives its output and errors to `consume` as one stream, and returns its exit status.
     pub fn run(&self, line: &str, consume: impl FnOnce(&mut dyn Read) -> io::Result<()> + Send) -> Result<u8> {
         let guests = self.tools.checkout.target.join("guest");
-        let out = guests.join(self.kernel.series.to_string());
+        let out = guests.join(self.kernel.name());
         fs::create_dir_all(&out)?;
         let job = Job::create(&guests.join("jobs"))?;
         self.write_scripts(&job, line)?;
@@ -103,6 +108,10 @@ impl Guest<'_> {
         status.with_context(|| format!("the guest stopped before its command ended\n{}", tail(&console)))
     }
 
+    fn is_native(&self) -> bool {
+        self.kernel.arch == Arch::HOST
+    }
+
     /// Waits until `ended` or the timeout, says whether it was the former, and leaves QEMU dead either way.
     fn wait(&self, qemu: &mut Child, ended: impl Fn() -> bool) -> Result<bool> {
         let start = Instant::now();
@@ -116,7 +125,11 @@ impl Guest<'_> {
     }
 
     fn write_scripts(&self, job: &Job, line: &str) -> Result<()> {
-        let shared = [(REPO, self.tools.checkout.root.clone()), (TOOLCHAIN, toolchain::sysroot()?)];
+        let checkout = &self.tools.checkout;
+        let mut shared = vec![(REPO, checkout.root.clone()), (TARGET, checkout.target.clone())];
+        if self.is_native() {
+            shared.push((TOOLCHAIN, toolchain::sysroot()?));
+        }
         let mut variables = vec![
             ("HOME", "/root".to_owned()),
             ("USER", "root".to_owned()),
@@ -129,7 +142,7 @@ impl Guest<'_> {
             ("AGSH_TOOLCHAIN", TOOLCHAIN.to_owned()),
             ("AGSH_PYTHON", PYTHON.to_owned()),
         ];
-        if self.tools.old_mcp_venv.is_some() {
+        if self.tools.old_mcp_venv.is_some() && self.is_native() {
             variables.push(("AGSH_PYTHON_OLD_MCP", OLD_MCP_PYTHON.to_owned()));
             variables.push(("AGSH_NODE_MODULES", NODE_MODULES.to_owned()));
         }
@@ -147,11 +160,17 @@ impl Guest<'_> {
     }
 
     fn make_disk(&self, job: &Job) -> Result<()> {
-        let (agsh, files, disk) = (self.tools.checkout.agsh(), job.0.join("files"), job.0.join("disk"));
+        let (checkout, arch) = (&self.tools.checkout, self.kernel.arch);
+        let (agsh, files, disk) =
+            (checkout.output(arch, checkout.profile).join("agsh"), job.0.join("files"), job.0.join("disk"));
         ensure!(agsh.exists(), "{} has not been built", agsh.display());
         fs::create_dir_all(files.join("bin"))?;
         for name in BINARIES {
-            command("strip").arg("-o").arg(files.join("bin").join(name)).arg(agsh.with_file_name(name)).run()?;
+            command(arch.tool("strip"))
+                .arg("-o")
+                .arg(files.join("bin").join(name))
+                .arg(agsh.with_file_name(name))
+                .run()?;
         }
         make_ext4(&files, &disk)
     }
@@ -162,6 +181,9 @@ impl Guest<'_> {
         sources.extend(self.tools.old_mcp_venv.clone().map(|venv| ("venv-old-mcp", venv)));
         sources.extend(self.tools.node_modules.clone().map(|modules| ("node_modules", modules)));
         sources.extend(self.tools.for_guests.clone());
+        if !self.is_native() {
+            sources = vec![("venv", foreign_root::venv(self.tools, self.kernel.arch)?)];
+        }
         // An upgrade or a new package replaces entries of this directory, and so changes its time.
         let upgraded = fs::metadata(STDLIB).and_then(|stdlib| stdlib.modified()).context("cannot find Python 3.11")?;
         let entry = self.tools.cache.entry("python-disk", (&sources, upgraded), |entry| {
@@ -182,8 +204,15 @@ impl Guest<'_> {
     fn qemu(&self, job: &Job, out: &Path, libraries: &Path) -> Result<Command> {
         // The signal comes when this thread ends, however it does, so that no guest outlives xtask.
         let mut qemu = command("setpriv");
-        qemu.args(["--pdeathsig", "KILL"]).arg(self.tools.qemu()?).args(["-m", MEMORY]);
-        qemu.args(["-cpu", if matches!(self.processors, Processors::Counted) { "max" } else { QUICK_CPU }]);
+        qemu.args(["--pdeathsig", "KILL"]).arg(qemu::set_up(&self.tools.cache, self.kernel.arch)?).args(["-m", MEMORY]);
+        let (cpu, console) = match self.kernel.arch {
+            Arch::Amd64 => (if matches!(self.processors, Processors::Counted) { "max" } else { QUICK_CPU }, "ttyS0"),
+            Arch::Arm64 => {
+                qemu.args(["-machine", "virt,gic-version=3"]);
+                (if self.kernel.series == Series::DEFAULT { OLDER_ARM_CPU } else { ARM_CPU }, "ttyAMA0")
+            }
+        };
+        qemu.args(["-cpu", cpu]);
         match self.processors {
             Processors::One => qemu.args(["-smp", "1", "-accel", "tcg,thread=single"]),
             Processors::Two if self.kernel.series == Series::OLDEST => {
@@ -195,9 +224,12 @@ impl Guest<'_> {
         };
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"]);
         qemu.arg("-kernel").arg(&self.kernel.image).arg("-initrd").arg(&self.kernel.initramfs);
-        qemu.arg("-append").arg(format!("{} {}", KERNEL_ARGUMENTS.join(" "), self.append));
+        qemu.arg("-append").arg(format!("console={console} {} {}", KERNEL_ARGUMENTS.join(" "), self.append));
         qemu.args(["-serial", "file:console", "-drive", "file=disk,format=raw,if=virtio,cache=unsafe"]);
-        qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,readonly=on", escape(libraries)));
+        let root = (!self.is_native()).then(|| foreign_root::disk(self.tools, self.kernel.arch)).transpose()?;
+        for disk in [libraries].into_iter().chain(root.as_deref()) {
+            qemu.arg("-drive").arg(format!("file={},format=raw,if=virtio,readonly=on", escape(disk)));
+        }
         qemu.args(["-chardev", "file,id=output,path=/dev/stdout", "-device", "virtio-serial,max_ports=2"]);
         qemu.args(["-device", "virtserialport,chardev=output"]);
         let out = escape(out);
@@ -207,12 +239,6 @@ impl Guest<'_> {
         qemu.current_dir(&job.0).stdin(Stdio::null()).stdout(Stdio::piped());
         Ok(qemu)
     }
-}
-
-fn make_ext4(files: &Path, disk: &Path) -> Result<()> {
-    File::create(disk)?.set_len(DISK_BYTES)?;
-    // A new sparse file is all zeros, so neither mkfs nor the guest has to clear anything.
-    command("mkfs.ext4").args(["-q", "-E", "assume_storage_prezeroed=1", "-d"]).arg(files).arg(disk).run()
 }
 
 /// A path as the value of one of QEMU's options.

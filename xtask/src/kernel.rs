@@ -8,13 +8,16 @@ use std::str::FromStr;
 
 use anyhow::{Context as _, Result, bail};
 
-use crate::apt;
-use crate::backports::Backports;
+use crate::arch::Arch;
+use crate::archive::{Archive, BACKPORTS, DEBIAN_12};
 use crate::cache::Cache;
 use crate::process::{Run as _, command, progress};
+use crate::{apt, backports};
 
 const INIT: &str = include_str!("../guest/init.sh");
 const SUPERVISE: &str = include_str!("../guest/supervise.sh");
+
+const BUSYBOX: &str = "busybox-static";
 
 /// What the initramfs needs to reach the host's files. The guest loads any other module from there.
 const BOOT_MODULES: &[&str] =
@@ -49,10 +52,10 @@ impl Series {
     ];
 
     /// For those that Debian 12 itself has. Not the cloud flavour, which has no 9p.
-    fn metapackage(self) -> Option<&'static str> {
+    fn metapackage(self, arch: Arch) -> Option<String> {
         match self {
-            Self::OLDEST => Some("linux-image-amd64"),
-            Self::DEFAULT => Some("linux-image-6.12-amd64"),
+            Self::OLDEST => Some(format!("linux-image-{arch}")),
+            Self::DEFAULT => Some(format!("linux-image-6.12-{arch}")),
             _ => None,
         }
     }
@@ -88,6 +91,7 @@ impl Display for Series {
 pub struct Kernel {
     /// Never [`Series::Newest`], but what that stood for.
     pub series: Series,
+    pub arch: Arch,
     pub image: PathBuf,
     pub initramfs: PathBuf,
     /// What belongs at `/lib/modules/RELEASE`.
@@ -96,37 +100,70 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn fetch(cache: &Cache, series: Series) -> Result<Self> {
-        // Debian withdraws a kernel soon after the next one, so old lists may name a file that is gone.
-        let warn = |error| eprintln!("warning: {error:#}; trying again with fresh package lists");
-        if let Some(metapackage) = series.metapackage() {
-            let fetch = || Self::from_debian_12(cache, series, metapackage);
-            return fetch().map_err(warn).or_else(|()| apt::update().and_then(|()| fetch()));
-        }
-        let backports = Backports::open(cache)?;
-        let fetch = || {
-            let prefix = if series == Series::Newest { String::new() } else { format!("{series}.") };
-            let release = backports.latest_release(&prefix)?;
-            Self::prepare(cache, &release, &release, |tree| backports.unpack(&release, tree))
-        };
-        fetch().map_err(warn).or_else(|()| backports.update(cache).and_then(|()| fetch()))
+        Self::fetch_for(cache, Arch::HOST, series)
     }
 
-    fn from_debian_12(cache: &Cache, series: Series, metapackage: &str) -> Result<Self> {
-        let package = apt::resolve(cache, metapackage)?;
+    pub fn fetch_for(cache: &Cache, arch: Arch, series: Series) -> Result<Self> {
+        // Debian withdraws a kernel soon after the next one, so old lists may name a file that is gone.
+        let warn = |error| eprintln!("warning: {error:#}; trying again with fresh package lists");
+        let metapackage = series.metapackage(arch);
+        if let Some(metapackage) = metapackage.as_ref().filter(|_| arch == Arch::HOST) {
+            let fetch = || Self::from_debian_12(cache, arch, series, &apt::resolve(cache, metapackage)?, apt::unpack);
+            return fetch().map_err(warn).or_else(|()| apt::update().and_then(|()| fetch()));
+        }
+        let archive = Archive::open(cache, if metapackage.is_some() { DEBIAN_12 } else { BACKPORTS }, arch)?;
+        let fetch = || {
+            if let Some(metapackage) = &metapackage {
+                let record = archive.apt("apt-cache").args(["show", "--no-all-versions", metapackage]).read()?;
+                let package =
+                    apt::pinned_dependency(&record).with_context(|| format!("cannot resolve {metapackage}"))?;
+                return Self::from_debian_12(cache, arch, series, &package, |name, tree| archive.unpack(name, tree));
+            }
+            let prefix = if series == Series::Newest { String::new() } else { format!("{series}.") };
+            let release = backports::latest_release(&archive, &prefix)?;
+            Self::prepare(cache, arch, &release, &release, |tree| backports::unpack(&archive, &release, tree))
+        };
+        fetch().map_err(warn).or_else(|()| archive.update(cache).and_then(|()| fetch()))
+    }
+
+    fn from_debian_12(
+        cache: &Cache,
+        arch: Arch,
+        series: Series,
+        package: &str,
+        unpack: impl FnOnce(&str, &Path) -> Result<()>,
+    ) -> Result<Self> {
         let release = package.trim_start_matches("linux-image-").split('=').next().unwrap_or_default();
         if Series::of_release(release) != Some(series) {
-            bail!("{metapackage} offers Linux {release} here, and {series} only on Debian 12");
+            bail!("apt offers Linux {release} here, and {series} only on Debian 12");
         }
-        Self::prepare(cache, &package, release, |tree| apt::unpack(&package, tree))
+        Self::prepare(cache, arch, package, release, |tree| unpack(package, tree))
+    }
+
+    /// Names a guest that boots this kernel.
+    pub fn name(&self) -> String {
+        self.arch.label(self.series)
     }
 
     /// `version` tells builds of one release apart, and `unpack` puts the files of its packages in a directory.
-    fn prepare(cache: &Cache, version: &str, release: &str, unpack: impl FnOnce(&Path) -> Result<()>) -> Result<Self> {
+    fn prepare(
+        cache: &Cache,
+        arch: Arch,
+        version: &str,
+        release: &str,
+        unpack: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<Self> {
         let series = Series::of_release(release).with_context(|| format!("{release} is no release of Linux"))?;
         let tree = cache.entry(&format!("kernel-{series}"), (version, UNUSED_MODULES), |tree| {
             progress(format_args!("Fetching Linux {release} for the guest"));
             unpack(tree)?;
-            make_bootable(release, tree)
+            // Installing busybox-static would remove the busybox that most Debian machines have.
+            if arch == Arch::HOST {
+                apt::unpack(BUSYBOX, &tree.join("busybox"))?;
+            } else {
+                Archive::open(cache, DEBIAN_12, arch)?.unpack(BUSYBOX, &tree.join("busybox"))?;
+            }
+            make_bootable(arch, release, tree)
         })?;
         let initramfs =
             cache.entry(&format!("initramfs-{series}"), (&tree, INIT, SUPERVISE, BOOT_MODULES), |entry| {
@@ -134,6 +171,7 @@ impl Kernel {
             })?;
         Ok(Self {
             series,
+            arch,
             image: tree.join("vmlinux"),
             initramfs: initramfs.join("initramfs.cpio"),
             modules: tree.join("lib/modules").join(release).canonicalize()?,
@@ -141,9 +179,7 @@ impl Kernel {
     }
 }
 
-fn make_bootable(release: &str, tree: &Path) -> Result<()> {
-    // Installing this one would remove the busybox that most Debian machines have.
-    apt::unpack("busybox-static", &tree.join("busybox"))?;
+fn make_bootable(arch: Arch, release: &str, tree: &Path) -> Result<()> {
     if !tree.join("lib").exists() {
         symlink("usr/lib", tree.join("lib"))?;
     }
@@ -153,11 +189,12 @@ fn make_bootable(release: &str, tree: &Path) -> Result<()> {
     }
     command("depmod").arg("--basedir").arg(tree).arg(release).run()?;
 
-    // QEMU boots the bare ELF file by its PVH entry point, which spares the guest seconds of decompression.
+    // QEMU boots a bare kernel, which spares the guest seconds of decompression, and on arm64 the firmware.
     let places = [format!("boot/vmlinuz-{release}"), format!("lib/modules/{release}/vmlinuz")];
     let image = places.iter().find_map(|place| fs::read(tree.join(place)).ok()).context("no package has the image")?;
     let compressed = tree.join("vmlinux.compressed");
-    fs::write(&compressed, payload(&image).context("the kernel is not a bzImage")?)?;
+    let payload = if arch == Arch::Amd64 { payload(&image) } else { arm64_payload(&image) };
+    fs::write(&compressed, payload.context("the kernel's image has an unknown format")?)?;
     decompress(&compressed, &tree.join("vmlinux"))?;
     Ok(fs::remove_file(compressed)?)
 }
@@ -173,9 +210,22 @@ fn payload(image: &[u8]) -> Option<&[u8]> {
     image.get(start..)?.get(..field(PAYLOAD_LENGTH)?.checked_sub(4)?)
 }
 
-/// Copies a file, undoing xz or zstd if it has either.
+/// An arm64 image is the bare kernel, or else a small EFI program whose header says where the compressed kernel is.
+fn arm64_payload(image: &[u8]) -> Option<&[u8]> {
+    if image.get(4..8)? != b"zimg" {
+        return Some(image);
+    }
+    let field = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    image.get(field(8)?..)?.get(..field(12)?)
+}
+
+/// Copies a file, undoing its compression if it has any.
 fn decompress(from: &Path, to: &Path) -> Result<()> {
-    let program = if fs::read(from)?.starts_with(b"\x28\xb5\x2f\xfd") { "zstd" } else { "xz" };
+    let program = match fs::read(from)?.as_slice() {
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",
+        [0x1f, 0x8b, ..] => "gzip",
+        _ => "xz",
+    };
     command(program).args(["--decompress", "--force", "--stdout"]).arg(from).stdout(File::create(to)?).run()
 }
 
@@ -201,11 +251,7 @@ fn make_initramfs(kernel: &Path, release: &str, entry: &Path) -> Result<()> {
         }
     }
 
-    command("sh")
-        .args(["-c", r#"find . | "$0" cpio -o -H newc -R 0:0 -F ../initramfs.cpio"#])
-        .arg(busybox)
-        .current_dir(&tree)
-        .read()?;
+    command("sh").args(["-c", "find . | cpio -o -H newc -R 0:0 -F ../initramfs.cpio"]).current_dir(&tree).read()?;
     Ok(fs::remove_dir_all(tree)?)
 }
 

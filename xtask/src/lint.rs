@@ -6,6 +6,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context as _, Result, ensure};
 
+use crate::arch::Arch;
 use crate::checkout::{Checkout, HOST_CRATES};
 use crate::process::{Run as _, progress};
 use crate::setup::{Tier, Tools};
@@ -48,11 +49,15 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
     let typed: Vec<_> = files().filter(|file| has_extension(file, "py") && !file.starts_with("tests/")).collect();
     let scripts: Vec<_> = files().filter(|file| is_shell_script(&checkout.root.join(file))).collect();
 
-    let bpf = ["clippy", "-p", "agsh-ebpf", "--profile", "bpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"];
-    let mut bpf = tool(cargo, &[&bpf, &["--locked"], &DENY_WARNINGS]);
-    // agsh-bpf's build script uses this directory too, and has built the same macros there.
-    bpf.env("CARGO_TARGET_DIR", checkout.target.join("debug/bpf"));
-    bpf.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", r#"--cfg=bpf_target_arch="x86_64""#);
+    let bpf = |arch: Arch| {
+        let words =
+            ["clippy", "-p", "agsh-ebpf", "--profile", "bpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"];
+        let mut bpf = tool(cargo, &[&words, &["--locked"], &DENY_WARNINGS]);
+        // agsh-bpf's build script uses this directory too, and has built the same macros there.
+        bpf.env("CARGO_TARGET_DIR", checkout.target.join("debug/bpf")).env("RUSTC_BOOTSTRAP", "1");
+        bpf.env("CARGO_ENCODED_RUSTFLAGS", format!(r#"--cfg=bpf_target_arch="{}""#, arch.machine()));
+        bpf
+    };
 
     let modules = tools.node_modules.as_ref().context("this task did not set up Node")?;
     let node_tool = |script: &str, arguments: &[&str]| {
@@ -73,7 +78,8 @@ fn linters(tools: &Tools) -> Result<Vec<(&'static str, Command)>> {
         ("tsc for the board", node_tool(TSC, &["--project", "agsh-user/crates/server/src/http/board"])),
         ("tsc for the tests", client_types),
         ("clippy", tool(cargo, &[&["clippy", "--locked", "--all-targets"], &HOST_CRATES, &DENY_WARNINGS])),
-        ("clippy for BPF", bpf),
+        ("clippy for BPF on x86-64", bpf(Arch::Amd64)),
+        ("clippy for BPF on arm64", bpf(Arch::Arm64)),
     ])
 }
 

@@ -2,12 +2,17 @@
 #![expect(unreachable_pub, reason = "a program exports nothing")]
 
 mod apt;
+mod arch;
+mod archive;
 mod audit;
 mod backports;
 mod bench;
+mod build;
 mod cache;
 mod checkout;
 mod demo;
+mod disk;
+mod foreign_root;
 mod fuzz;
 mod graph;
 mod guest;
@@ -51,7 +56,7 @@ enum Task {
     Test(test::Args),
     /// Run one of the suites that take too long for `test`
     SlowTest(slow::Args),
-    /// Build a .deb, and print its path
+    /// Build a .deb, an .rpm and a tarball for each processor
     Package(package::Args),
     /// Measure something, and print a table
     Bench(bench::Args),

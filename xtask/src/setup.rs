@@ -7,13 +7,14 @@ use std::process::Command;
 use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum;
 
+use crate::arch::Arch;
 use crate::cache::Cache;
 use crate::checkout::{BINARIES, Checkout};
 use crate::process::{Run as _, SYSTEM_PATH, both, command, find, progress};
 use crate::{apt, qemu, toolchain};
 
 /// Debian's own, which every user of a guest can run.
-const SYSTEM_PYTHON: &str = "/usr/bin/python3";
+pub const SYSTEM_PYTHON: &str = "/usr/bin/python3";
 /// An SDK from the era of MCP in which a session began with `initialize`, and an engine that needs it.
 const OLD_MCP: &str = "hermes-agent[mcp]==0.19.0\nmcp==1.26.0\n";
 /// The agents that only `slow-test agents` runs. Codex is in `package.json`.
@@ -23,7 +24,7 @@ const MCP_SERVERS: &str = "mcp-server-git==2026.10.19\nmcp-server-fetch==2026.10
 
 const BUILD_PACKAGES: &[&str] = &["gcc", "libc6-dev", "libseccomp-dev", "pkgconf"];
 const DEMO_PACKAGES: &[&str] =
-    &["binutils", "ca-certificates", "e2fsprogs", "git", "kmod", "python3-venv", "xz-utils", "zstd"];
+    &["binutils", "ca-certificates", "cpio", "e2fsprogs", "git", "kmod", "python3-venv", "xz-utils", "zstd"];
 const TEST_PACKAGES: &[&str] = &[
     "bpftool",
     "btrfs-progs",
@@ -31,7 +32,6 @@ const TEST_PACKAGES: &[&str] = &[
     "chromium",
     "dosfstools",
     "faketime",
-    "gcc-multilib",
     "libpython3.11-testsuite",
     "make",
     "openssl",
@@ -77,8 +77,7 @@ pub enum Tier {
 pub struct Tools {
     pub checkout: Checkout,
     pub cache: Cache,
-    /// From `Tier::Demo` up.
-    qemu: Option<PathBuf>,
+
     /// The virtual environment of `tests/requirements.txt`, from `Tier::Demo` up.
     venv: Option<PathBuf>,
     /// The one with the older MCP SDK and Hermes, in `Tier::Tests`.
@@ -91,7 +90,8 @@ pub struct Tools {
 
 impl Tools {
     pub fn set_up(tier: Tier) -> Result<Self> {
-        ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "agsh builds only on x86-64 Linux");
+        ensure!(cfg!(target_os = "linux"), "agsh builds only on Linux");
+        ensure!(tier == Tier::Build || Arch::HOST == Arch::Amd64, "guests, tests and linters need an x86-64 machine");
         let (checkout, cache) = (Checkout::find()?, Cache::open()?);
         toolchain::select(&checkout)?;
         apt::install(&cache, &packages(Tier::Build))?;
@@ -104,18 +104,18 @@ impl Tools {
         // apt, pip and npm each keep one core busy at most, so bpf-linker is built meanwhile.
         let install_the_rest = || {
             apt::install(&cache, &packages(tier))?;
-            let qemu = (tier >= Tier::Demo).then(|| qemu::set_up(&cache)).transpose()?;
+            (tier >= Tier::Demo).then(|| qemu::set_up(&cache, Arch::HOST)).transpose()?;
             let requirements = || fs::read_to_string(checkout.root.join("tests/requirements.txt"));
             let main = || make_venv(&cache, "venv", &requirements().context("cannot read tests/requirements.txt")?);
             let old = || make_venv(&cache, "venv-old-mcp", OLD_MCP);
             let node = || install_node_modules(&cache, &checkout);
             let (venv, old_mcp_venv) =
                 both(|| (tier >= Tier::Demo).then(main).transpose(), || (tier >= Tier::Tests).then(old).transpose())?;
-            Ok((qemu, venv, old_mcp_venv, (tier >= Tier::Tests).then(node).transpose()?))
+            Ok((venv, old_mcp_venv, (tier >= Tier::Tests).then(node).transpose()?))
         };
-        let ((), (qemu, venv, old_mcp_venv, node_modules)) =
+        let ((), (venv, old_mcp_venv, node_modules)) =
             both(|| toolchain::install_bpf_linker(&cache), install_the_rest)?;
-        Ok(Self { checkout, cache, qemu, venv, old_mcp_venv, node_modules, for_guests: Vec::new() })
+        Ok(Self { checkout, cache, venv, old_mcp_venv, node_modules, for_guests: Vec::new() })
     }
 
     pub fn with_agents(mut self) -> Result<Self> {
@@ -140,10 +140,6 @@ impl Tools {
 
     pub fn install_toolchains(&self) -> Result<()> {
         apt::install(&self.cache, PROJECT_PACKAGES)
-    }
-
-    pub fn qemu(&self) -> Result<&Path> {
-        self.qemu.as_deref().context("this task did not set up QEMU")
     }
 
     pub fn venv(&self) -> Result<PathBuf> {

@@ -7,13 +7,14 @@ use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
+use crate::arch::Arch;
 use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
-use crate::process::{Run as _, both, command, find, for_each_line, is_on_path, progress, quote};
+use crate::process::{Run as _, both, command, find, for_each_line, forward, is_on_path, progress, quote};
 use crate::selection::Selection;
 use crate::setup::{Tier, Tools, make_venv};
-use crate::suite::{self, Boot};
-use crate::{package, release, test};
+use crate::suite::{self, Boot, Outcome};
+use crate::{apt, build, demo, package, release, test};
 
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_mins(40);
@@ -22,9 +23,10 @@ const TIMEOUT: Duration = Duration::from_mins(40);
 #[group(skip)]
 pub struct Args {
     name: Suite,
-    #[command(flatten)]
-    build: package::Args,
-    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest` [default: 6.12, and for `kernels` all]
+    /// For `package` and `install`, use the build that the tests use, which is quicker to make
+    #[arg(long)]
+    debug: bool,
+    /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest` [default: 6.12, for `kernels` all, and for `arm64` also the newest]
     #[arg(long)]
     kernel: Option<Series>,
     /// For pytest
@@ -38,6 +40,10 @@ enum Suite {
     Long,
     /// The tests of the hooks on every kernel, with and without `bpf` in the LSM list
     Kernels,
+    /// The tests of tests/guest and the demo, in arm64 guests
+    Arm64,
+    /// Both tiers in Podman's containers, in a guest
+    Containers,
     /// Real agents, by their own commands and as engines, in a guest
     Agents,
     /// Real toolchains, registries, hooks, key agents and MCP servers under the manifest from `agsh init`, in a guest
@@ -49,7 +55,7 @@ enum Suite {
     Pipeline,
     /// Seeded kills, full disks, power cuts, damage, floods, clock steps and racing writers, here and in a guest
     Faults,
-    /// The .deb, and the upgrade to it from the first release, in guests that are booted with systemd
+    /// Every package, and the upgrade to the .deb from the first release, in guests that are booted with systemd
     Package,
     /// What `cargo install --git` makes of the last commit runs the main job in a guest
     Install,
@@ -60,6 +66,11 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     match args.name {
         Suite::Long => test::run_long(&tools, &args.pytest, args.kernel),
         Suite::Kernels => kernels(&tools, args),
+        Suite::Arm64 => arm64(&tools, args),
+        Suite::Containers => {
+            both(|| apt::install(&tools.cache, &["podman", "runc"]), || tools.checkout.build())?;
+            in_guest(&tools, args, "", "true", "tests/containers")
+        }
         Suite::Agents => {
             tools.checkout.build()?;
             in_guest(&tools.with_agents()?, args, "", "true", "tests/agents")
@@ -103,15 +114,51 @@ fn kernels(tools: &Tools, args: &Args) -> Result<ExitCode> {
     Ok(suite::report(suite::run_all(tools, &selection, &boots)))
 }
 
+fn arm64(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    let selection = Selection::parse(&args.pytest)?;
+    let series = args.kernel.map_or(vec![Series::DEFAULT, Series::Newest], |only| vec![only]);
+    let fetch = || {
+        test::compile_guest_tests(tools)?;
+        series.iter().map(|&series| Kernel::fetch_for(&tools.cache, Arch::Arm64, series)).collect::<Result<Vec<_>>>()
+    };
+    let (kernels, _) = both(fetch, || build::binaries(tools, Arch::Arm64, false))?;
+    let mut boots = match kernels.as_slice() {
+        [older, newest] => {
+            vec![Boot::with_bpf(older, &["--share=oldest"]), Boot::with_bpf(newest, &["--share=newest"])]
+        }
+        all => all.iter().map(|kernel| Boot::with_bpf(kernel, &[])).collect(),
+    };
+    // Debian builds its 6.12 for arm64 without preemption, and its later kernels with it.
+    for kernel in kernels.iter().filter(|kernel| kernel.series == Series::DEFAULT && args.pytest.is_empty()) {
+        let hooks = Boot::with_bpf(kernel, &["-k", "test_files or test_exec or test_sockets or test_processes"]);
+        boots.push(Boot { name: format!("{} without bpf", kernel.name()), append: suite::WITHOUT_BPF.into(), ..hooks });
+    }
+    let mut outcomes = suite::run_all(tools, &selection, &boots);
+    for kernel in kernels.iter().filter(|_| args.pytest.is_empty()) {
+        outcomes.push(Outcome::of(&format!("{} demo", kernel.name()), |tally| {
+            let status = demo::in_guest(tools, kernel, "", forward)?;
+            ensure!(status == 0, "the demo failed (exit status: {status})");
+            tally.passed += 1;
+            Ok(())
+        }));
+    }
+    Ok(suite::report(outcomes))
+}
+
 fn packages(tools: &Tools, args: &Args) -> Result<ExitCode> {
-    crate::apt::install(&tools.cache, &["man-db", "systemd"])?;
-    let package = quote(package::build(tools, &args.build)?);
+    apt::install(&tools.cache, &["man-db", "systemd"])?;
+    package::build(tools, &Arch::ALL, args.debug)?;
     let first = quote(release::first_package(tools)?);
-    let prepare = format!("export AGSH_DEB={package} AGSH_FIRST_DEB={first}");
     // Each suite starts from a host that has never had agsh.
-    let boot = |suite| in_guest(tools, args, guest::WITH_SYSTEMD, &prepare, suite);
-    let (fresh, upgraded) = both(|| boot("tests/package"), || boot("tests/upgrade"))?;
-    Ok(if fresh == ExitCode::SUCCESS { upgraded } else { fresh })
+    let boot = |arch, suite| {
+        let directory = format!("{}/{}", guest::TARGET, package::DIRECTORY);
+        let [deb, rpm, tarball] = package::names(arch).map(|name| format!("{directory}/{name}"));
+        let prepare = format!("export AGSH_DEB={deb} AGSH_RPM={rpm} AGSH_TARBALL={tarball} AGSH_FIRST_DEB={first}");
+        in_guest_of(arch, tools, args, guest::WITH_SYSTEMD, &prepare, suite)
+    };
+    let (fresh, upgraded) = both(|| boot(Arch::HOST, "tests/package"), || boot(Arch::HOST, "tests/upgrade"))?;
+    let (amd64, arm64) = both(|| boot(Arch::Amd64, "tests/each_package"), || boot(Arch::Arm64, "tests/each_package"))?;
+    Ok([fresh, upgraded, amd64, arm64].into_iter().find(|code| *code != ExitCode::SUCCESS).unwrap_or(ExitCode::SUCCESS))
 }
 
 fn pipeline(tools: &Tools, args: &Args) -> Result<ExitCode> {
@@ -163,27 +210,26 @@ fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
     cargo
         .args(["install", "agsh", "--locked", "--force", "--rev", &commit, "--git"])
         .arg(format!("file://{}", checkout.root.display()));
-    cargo
-        .args(args.build.debug.then_some("--debug"))
-        .arg("--root")
-        .arg(&root)
-        .arg("--target-dir")
-        .arg(&checkout.target);
+    cargo.args(args.debug.then_some("--debug")).arg("--root").arg(&root).arg("--target-dir").arg(&checkout.target);
     cargo.current_dir(env::temp_dir()).run()?;
     Ok(root.join("bin"))
 }
 
 fn in_guest(tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str) -> Result<ExitCode> {
+    in_guest_of(Arch::HOST, tools, args, append, prepare, suite)
+}
+
+fn in_guest_of(arch: Arch, tools: &Tools, args: &Args, append: &str, prepare: &str, suite: &str) -> Result<ExitCode> {
     // Every guest is given this build, even where the suite uses another.
-    if !tools.checkout.agsh().exists() {
-        tools.checkout.build()?;
+    if !tools.checkout.output(arch, tools.checkout.profile).join("agsh").exists() {
+        build::binaries(tools, arch, false)?;
     }
-    let (kernel, directory) =
-        (&Kernel::fetch(&tools.cache, args.kernel.unwrap_or(Series::DEFAULT))?, Path::new(guest::REPO));
+    let kernel = &Kernel::fetch_for(&tools.cache, arch, args.kernel.unwrap_or(Series::DEFAULT))?;
+    let directory = Path::new(guest::REPO);
     let guest = Guest { tools, kernel, append, timeout: TIMEOUT, processors: Processors::Two, directory };
     let more: Vec<_> = args.pytest.iter().map(quote).collect();
     let line = format!("{prepare} && {} -m pytest -v -p no:cacheprovider {suite} {}", guest::PYTHON, more.join(" "));
     // Two guests may run at once.
-    let name = suite.rsplit('/').next().unwrap_or(suite);
+    let name = arch.label(suite.rsplit('/').next().unwrap_or(suite));
     Ok(guest.run(&line, |output| for_each_line(output, |line| println!("[{name}] {line}")))?.into())
 }

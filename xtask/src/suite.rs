@@ -40,12 +40,12 @@ pub struct Boot<'a> {
 
 impl<'a> Boot<'a> {
     pub fn with_bpf(kernel: &'a Kernel, options: &[&'static str]) -> Self {
-        let name = format!("{} guest", kernel.series);
+        let name = format!("{} guest", kernel.name());
         Self { name, kernel, append: PREEMPTIBLE.into(), suite: GUEST_SUITE, options: options.into() }
     }
 
     pub fn without_bpf(kernel: &'a Kernel) -> Self {
-        let name = format!("{} no_bpf", kernel.series);
+        let name = format!("{} no_bpf", kernel.name());
         let boot = Self { name, kernel, append: WITHOUT_BPF.into(), suite: NO_BPF_SUITE, options: Vec::new() };
         if kernel.series < ALWAYS_PREEMPTIBLE { boot } else { boot.only_refusal() }
     }

@@ -108,7 +108,7 @@ fn cargo(tools: &Tools) -> Command {
 }
 
 /// Leaves the byte code of the guests' tests in the checkout. A guest would take half a minute to compile them.
-fn compile_guest_tests(tools: &Tools) -> Result<()> {
+pub fn compile_guest_tests(tools: &Tools) -> Result<()> {
     let mut python = tools.checkout.command(tools.venv()?.join("bin/python"));
     python.args(["xtask/compile_tests.py", GUEST_SUITE, NO_BPF_SUITE, "tests/support"]);
     python.env_remove("PYTHONPYCACHEPREFIX").run()

@@ -51,6 +51,11 @@ pub fn add_component(component: &str, file: &str) -> Result<()> {
     command("rustup").args(["component", "add", component]).run()
 }
 
+/// Adds the standard library for another processor.
+pub fn add_target(target: &str) -> Result<()> {
+    add_component(&format!("rust-std-{target}"), &format!("lib/rustlib/{target}"))
+}
+
 pub fn add_source(cache: &Cache) -> Result<()> {
     let _lock = cache.lock("rustup")?;
     match add_component("rust-src", CORE_SOURCE) {

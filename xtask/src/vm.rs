@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::guest::{Guest, Processors};
+use crate::arch::Arch;
+use crate::build;
+use crate::guest::{self, Guest, Processors};
 use crate::kernel::{Kernel, Series};
 use crate::process::{forward, quote};
 use crate::setup::{Tier, Tools};
@@ -16,6 +18,9 @@ pub struct Args {
     /// The kernel to boot: a series such as 6.1, 6.18 or 7.3, or `newest`
     #[arg(long, default_value_t = Series::DEFAULT)]
     kernel: Series,
+    /// The processor to emulate
+    #[arg(long, default_value_t = Arch::HOST)]
+    arch: Arch,
     /// More for the kernel's command line
     #[arg(long, value_name = "ARGS", default_value = "", hide_default_value = true)]
     append: String,
@@ -35,9 +40,9 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let tools = Tools::set_up(Tier::Tests)?;
-    let kernel = Kernel::fetch(&tools.cache, args.kernel)?;
+    let kernel = Kernel::fetch_for(&tools.cache, args.arch, args.kernel)?;
     if !args.no_build {
-        tools.checkout.build()?;
+        build::binaries(&tools, args.arch, false)?;
     }
     let line = match args.command.as_slice() {
         [line] => line.clone(),
@@ -49,7 +54,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         append: &args.append,
         timeout: Duration::from_secs(args.timeout),
         processors: if args.icount { Processors::Counted } else { Processors::Two },
-        directory: &env::current_dir()?,
+        directory: &if args.arch == Arch::HOST { env::current_dir()? } else { guest::REPO.into() },
     };
     Ok(guest.run(&line, forward)?.into())
 }

@@ -1,0 +1,111 @@
+"""The default tier in a container that has its own PID, mount, network and cgroup namespaces."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from support import ocsf
+from support.agsh import eventually, is_alive, populate
+from support.container import LEAST
+from support.guest import doctor, failures
+from support.probe import Probe
+from support.session import FILES, MANIFEST
+
+ONLY_THE_LEAST = ["--cap-drop=all", f"--cap-add={','.join(LEAST)}"]
+# These have each family of hooks, and all that goes by a process's id.
+INSIDE = "main_job exec exec_events processes files sockets git programs switches services_down requiring"
+
+
+def is_held(run):
+    return [run.attempt("read('a')"), run.attempt("read('vault/key')")] == ["ok", "EACCES"]
+
+
+def hooks():
+    """An id for each set of agsh's programs that the kernel has."""
+    programs = json.loads(subprocess.check_output(["bpftool", "--json", "prog", "show"]))
+    return {program["id"] for program in programs if program.get("name") == "file_open"}
+
+
+def test_the_least_privileges_are_enough_and_events_name_the_container(container, tree):
+    box = container(*ONLY_THE_LEAST)
+    assert len(box.follow_the_doctor()) == 3
+    checks = doctor(box)
+    assert all(check["ok"] for check in checks.values()) and box.name in checks["container"]["detail"]
+    with Probe(box, tree(FILES), MANIFEST) as run:
+        assert is_held(run)
+        assert [box.cli(step, run.run_id).returncode for step in ("pause", "resume")] == [0, 0]
+        assert box.cli("daemon", "stop").returncode == 0 and is_held(run)
+        (inside,) = box.shell("pgrep -x python3").stdout.split()
+        denials = box.events(run.run_id, "kernel_denied")
+        assert [it["process"]["pid"] for it in denials if not it["quiet"]] == [int(inside)] * 2
+        assert box.cli("kill", run.run_id).returncode == 0
+    assert {json.dumps(it["container"]) for it in box.events()} == {json.dumps({"name": box.name, "id": box.id})}
+    exported = box.json_lines("audit", "tail", "--format", "ocsf", "--from", 0)
+    for event in exported:
+        ocsf.validate(event)
+        assert event["device"]["container"] == {"name": box.name, "uid": box.id}
+    assert exported and box.cli("audit", "verify").returncode == 0
+
+
+def test_the_containers_limits_and_its_end_hold_for_its_runs(container, tree):
+    before = hooks()
+    box = container("--cap-add=SYS_ADMIN", "--memory=400m", "--memory-swap=400m", "--pids-limit=200")
+    box.follow_the_doctor()
+    assert doctor(box)["limits"]["detail"] == "limits.memory is 300 MiB by default; limits.processes is 50 by default"
+    run = Probe(box, tree(FILES), MANIFEST + 'limits = { memory = "2GiB", processes = 1000 }')
+    fill = "in_child(lambda: b'x' * (%d << 20))"
+    assert run.attempt(fill % 50) == "ok" != run.attempt(fill % 600)
+    processes = [int(pid) for pid in (box.cgroup() / "agsh" / run.run_id / "cgroup.procs").read_text().split()]
+    (own,) = hooks() - before
+    assert len(processes) == 2
+    cgroup = box.cgroup()
+    box.remove()
+    assert not any(map(is_alive, processes)) and not cgroup.exists()
+    eventually(lambda: own not in hooks(), "the container's programs have left the kernel")
+    run.close()
+
+
+def test_two_containers_and_the_host_do_not_disturb_each_other(agsh, container, tree):
+    """One has the host's bpffs, in which its pins outlast it."""
+    on_the_host = Probe(agsh, tree(FILES), MANIFEST)
+    first = container("--cap-add=SYS_ADMIN", "--volume=/sys/fs/bpf:/sys/fs/bpf")
+    second = container("--cap-add=SYS_ADMIN")
+    populate(first.config, {"host.toml": 'require.refuse_outside = ["id"]'})
+    installations = [agsh, first, second]
+    for box in (first, second):
+        box.follow_the_doctor()
+    runs = [on_the_host, *(Probe(box, tree(FILES), MANIFEST) for box in (first, second))]
+    assert all(map(is_held, runs))
+    for installation, run in zip(installations, runs, strict=True):
+        assert [it["run_id"] for it in installation.runs()] == [run.run_id]
+        assert {it["run_id"] for it in installation.events(kind="kernel_denied")} == {run.run_id}
+        assert run.attempt("os.kill(1, 0)") == "EPERM"
+    assert not any("container" in event for event in agsh.events())
+
+    as_alice = "setpriv --reuid alice id -u"
+    started = [subprocess.getoutput(as_alice), first.shell(as_alice).stdout, second.shell(as_alice).stdout]
+    assert [text.strip() for text in started] == ["2001", "", "2001"]
+
+    first.remove()
+    assert len(list(Path("/sys/fs/bpf").glob("agsh-in-*"))) == 1
+    assert is_held(runs[0]) and is_held(runs[2])
+
+    def restart():
+        agsh.stop()
+        assert failures(agsh) == {}
+        return not list(Path("/sys/fs/bpf").glob("agsh-in-*"))
+
+    eventually(restart, "the host's services have removed the pins")
+    assert is_held(runs[0]) and is_held(runs[2])
+    assert [run.close() == 0 for run in runs] == [True, False, True]
+
+
+def test_the_hook_tests_pass_in_a_privileged_container(container):
+    box = container("--privileged", "--tmpfs=/dev/shm:exec")
+    box.follow_the_doctor()
+    files = " ".join(f"tests/guest/test_{name}.py" for name in INSIDE.split())
+    pytest = f"{os.environ['AGSH_PYTHON']} -m pytest -q -p no:cacheprovider -m 'not long' {files}"
+    done = box.shell(f"cd {os.environ['AGSH_REPO']} && {pytest}", timeout=1800)
+    assert done.returncode == 0, done.stdout[-20000:]
+    print(done.stdout.splitlines()[-1])
