@@ -109,3 +109,24 @@ def test_the_hook_tests_pass_in_a_privileged_container(container):
     done = box.shell(f"cd {os.environ['AGSH_REPO']} && {pytest}", timeout=1800)
     assert done.returncode == 0, done.stdout[-20000:]
     print(done.stdout.splitlines()[-1])
+
+
+def test_a_hardened_unit_is_not_taken_for_a_container(agsh, tree):
+    """It has namespaces of its own and few capabilities, and the host's services start its runs."""
+    assert failures(agsh) == {}
+    hardened = ["unshare", "--fork", "--pid", "--mount-proc", "--cgroup", "setpriv", "--bounding-set=-sys_admin,-kill"]
+    run = [agsh.binary, "run", *agsh.flags(tree(FILES), MANIFEST), "--", "cat", "a"]
+    assert subprocess.check_output([*hardened, *run], cwd="/") == b"text"
+
+
+def test_a_distribution_of_wsl_is_a_host_and_leaves_the_others_runs_alone(agsh, tree):
+    """The guest imitates one: a PID namespace, the host's cgroups, WSL's release and its mount."""
+    release = tree({"release": "6.6.87.2-microsoft-standard-WSL2\n"}) / "release"
+    script = f"""touch /init; mount --bind {release} /init; mount --bind {release} /proc/sys/kernel/osrelease
+        mount -t tmpfs own /run; mount -t tmpfs own /var/lib
+        agsh run {" ".join(agsh.flags(tree(FILES), MANIFEST))} -- cat a vault/key || agsh audit tail --json --from 0"""
+    with Probe(agsh, tree(FILES), MANIFEST) as other:
+        command = ["unshare", "--fork", "--pid", "--mount-proc", "sh", "-ec", script]
+        said = subprocess.check_output(command, cwd="/", text=True)
+        assert said.startswith("text") and "kernel_denied" in said and '"container"' not in said
+        assert is_held(other)

@@ -63,7 +63,7 @@ def test_each_missing_capability_is_named(container, tree):
 @pytest.mark.parametrize(
     ("flag", "check", "cause"),
     [
-        (lambda: "--cgroupns=host", "container", "shares the host's cgroup namespace"),
+        (lambda: "--cgroupns=host", "container", "shares its host's cgroup namespace"),
         (lambda: "--volume=/sys/fs/cgroup:/sys/fs/cgroup", "cgroup", "shows another cgroup"),
         (lambda: without_calls("bpf"), "privileges", "refuses bpf(2)"),
         (lambda: without_calls("mount"), "privileges", "refuses a run's mounts"),
@@ -83,6 +83,18 @@ def test_a_user_namespace_and_a_shifted_clock_are_refused(container, namespace, 
     box.follow_the_doctor()
     done = box.shell(f"unshare --fork {namespace} agsh doctor")
     assert done.returncode == 1 and cause in done.stdout
+
+
+def test_a_container_that_shares_an_outer_containers_cgroups_is_refused(container):
+    """As a privileged pod on a node of kind does. Its twin has a cgroup namespace of its own."""
+    box = container("--privileged")
+    box.follow_the_doctor()
+    enter = "mkdir -p /sys/fs/cgroup/pods/a && echo 0 >/sys/fs/cgroup/pods/a/cgroup.procs"
+    inner = f"{enter} && unshare --fork --pid --mount-proc"
+    assert "shares its host's cgroup namespace" in box.shell(f"{inner} agsh doctor").stdout
+    remount = "umount /sys/fs/cgroup; mount -t cgroup2 own /sys/fs/cgroup"
+    twin = box.shell(f"{inner} --cgroup sh -ec '{remount}; agsh doctor'")
+    assert twin.returncode == 0, twin.stdout + twin.stderr
 
 
 @pytest.mark.parametrize("has_namespaces", [True, False], ids=["Podman's filter", "without unshare, as Docker's"])

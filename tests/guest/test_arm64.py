@@ -65,7 +65,8 @@ def test_each_load_of_a_sequence_count_has_its_barrier_and_the_kernel_compiled_t
         pairs = list(itertools.pairwise(it for it in programs[name][0] if is_barrier(it) or it[0] in LOADS))
         first = [load[2] for load, barrier in pairs if is_load_of_seq(load) and is_barrier(barrier)]
         last = [load[2] for barrier, load in pairs if is_barrier(barrier) and is_load_of_seq(load)]
-        assert first.count(SEQ) == copies * SHALLOW_LEVELS == last.count(SEQ), name
+        # One level's barrier can also happen to lie before another's first load.
+        assert first.count(SEQ) == copies * SHALLOW_LEVELS <= last.count(SEQ), name
         assert first.count(0) >= 1 and last.count(0) >= 1, name
     assert any(map(is_barrier, programs["egress"][0])), "a packet is checked against the switches after a barrier"
 

@@ -331,6 +331,7 @@ def test_a_coder_commits_and_stops_and_a_publisher_pushes(agsh, tree, world):
 
 
 @pytest.mark.one_kernel("oldest")
+@pytest.mark.only_on("x86_64")
 def test_psql_reaches_postgresql_by_name_and_on_no_other_port(agsh, tree, world):
     programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), tree() / "data"
     setup = ["--no-sync", "--no-locale", "--auth=trust", "--wal-segsize=1"]

@@ -88,6 +88,8 @@ def test_a_read_cuts_every_way_out_with_the_services_dead(agsh, tree, sink):
         own = "socket.create_connection(('127.0.0.1', 4321)).send(b'+'); peer = server.accept()[0]"
         assert run.value("peer.recv(1).decode()", own) == "+" and run.attempt("write('notes')") == "ok"
 
+        # This waits for the programs to load, which takes a slow guest longer than a client waits for the broker.
+        assert agsh.cli("doctor").returncode == 0
         [thrown] = eventually(lambda: agsh.events(run.run_id, "switch_thrown"), "the switch is logged")
         assert (thrown["operation"], thrown["target"]) == ("read", f"{run.workspace}/customers/list")
         denials = agsh.denials(run.run_id)

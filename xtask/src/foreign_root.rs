@@ -39,7 +39,12 @@ const COPIES: [(&str, &str); 4] = [
     ("usr/share/libc-bin/nsswitch.conf", "etc/nsswitch.conf"),
     ("usr/share/base-files/profile", "etc/profile"),
 ];
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 9] = [
+    ("etc/pam.d/common-account", "account required pam_permit.so\n"),
+    ("etc/pam.d/common-auth", "auth required pam_permit.so\n"),
+    ("etc/pam.d/common-password", ""),
+    ("etc/pam.d/common-session", ""),
+    ("etc/pam.d/common-session-noninteractive", "session required pam_permit.so\n"),
     ("etc/hostname", "localhost\n"),
     ("etc/hosts", "127.0.0.1 localhost\n::1 localhost\n"),
     ("etc/resolv.conf", ""),

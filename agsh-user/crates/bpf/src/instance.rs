@@ -17,13 +17,15 @@ const IN_CONTAINER: &str = "-in-";
 
 /// Returns the name of an installation's parent cgroup.
 fn name(home: &Home) -> String {
-    match &home.moved_to {
-        None => PARENT_CGROUP_PREFIX.into(),
-        Some(dir) => {
-            let hash = sha256(&[dir.as_os_str().as_bytes()]);
-            format!("{PARENT_CGROUP_PREFIX}-{}", hex::encode(&hash[..6]))
-        }
+    let mut place = home.moved_to.as_ref().map_or(Vec::new(), |dir| dir.as_os_str().as_bytes().into());
+    // The distributions of WSL share the host's cgroups, and each has a PID namespace.
+    if let Some(namespace) = Namespace::Pid.inner_id().filter(|_| Namespace::Cgroup.is_the_hosts()) {
+        place.extend(namespace.to_ne_bytes());
     }
+    if place.is_empty() {
+        return PARENT_CGROUP_PREFIX.into();
+    }
+    format!("{PARENT_CGROUP_PREFIX}-{}", hex::encode(&sha256(&[&place])[..6]))
 }
 
 /// Returns the name of an installation's directory in bpffs. A container may share that with the host, and with other

@@ -5,8 +5,9 @@ use std::fs::read_to_string;
 use std::path::Path;
 
 use agsh_base::error::{Context as _, Result};
+use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_sys::container::{self, CONTAINER, Container, Namespace};
+use agsh_sys::container::{self, CONTAINER, Container};
 use agsh_sys::peer;
 use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
 use nix::sys::statvfs::{FsFlags, statvfs};
@@ -21,36 +22,36 @@ const LSM_LIST: &str = "/sys/kernel/security/lsm";
 const OS_RELEASE: &str = "/etc/os-release";
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 
-/// The checks that any process can make. On a host, a caller may have fewer privileges than the services. In a
-/// container both have the container's.
-pub fn checks() -> Vec<Check> {
-    checks_with(CONTAINER.is_some())
+/// The checks that a caller makes before it turns to the services. It may have fewer privileges than they have, and
+/// namespaces that only look like a container's. So those count only if it would have to start the services, or to
+/// complete a report that fails anyway.
+pub fn checks_of_caller(home: &Home) -> Vec<Check> {
+    let of_kernel = checks(None, false);
+    if CONTAINER.is_none() || (home.launch_socket().exists() && of_kernel.iter().all(|check| check.ok)) {
+        return of_kernel;
+    }
+    checks_of_services()
 }
 
-/// The checks that the enforcer makes.
 pub fn checks_of_services() -> Vec<Check> {
-    checks_with(geteuid().is_root() || CONTAINER.is_some())
+    checks(CONTAINER.as_ref(), geteuid().is_root() || CONTAINER.is_some())
 }
 
-fn checks_with(has_services_privileges: bool) -> Vec<Check> {
+fn checks(container: Option<&Container>, with_privileges: bool) -> Vec<Check> {
     let mut checks = vec![Check::passed("kernel", release())];
-    checks.extend(CONTAINER.as_ref().map(check_container));
-    checks.extend(has_services_privileges.then(privileges::check));
-    checks.extend([check_lsm_list(), check_lockdown(), check_btf(), check_cgroup(), check_bpffs(), check_ftrace()]);
+    checks.extend(container.map(check_container));
+    checks.extend(with_privileges.then(privileges::check));
+    checks.extend([check_lsm_list(), check_lockdown(), check_btf()]);
+    checks.extend([check_cgroup(container.is_some()), check_bpffs(container.is_some()), check_ftrace()]);
     checks
 }
 
 /// Runs must stay beneath the container's cgroup, so that has to be the top of the hierarchy that agsh sees.
 fn check_container(container: &Container) -> Check {
     let name = text::printable(&container.name);
-    // WSL gives each distribution a PID namespace, and the whole hierarchy.
-    let has_whole_machine = || {
-        let first = container::read("/proc/1/cgroup");
-        !Namespace::Pid.is_the_hosts() && first.lines().any(|line| ["0::/", "0::/init.scope"].contains(&line))
-    };
-    if Namespace::Cgroup.is_the_hosts() && !has_whole_machine() {
+    if !Container::has_own_cgroups() {
         let detail =
-            format!("{name} shares the host's cgroup namespace, so its runs would escape its limits and its end");
+            format!("{name} shares its host's cgroup namespace, so its runs would escape its limits and its end");
         let fix = "start it with --cgroupns=private. In Kubernetes, add SYS_ADMIN to it and do not make it privileged";
         return Check::failed("container", detail, fix);
     }
@@ -99,8 +100,7 @@ fn check_btf() -> Check {
     }
 }
 
-fn check_cgroup() -> Check {
-    let is_contained = CONTAINER.is_some();
+fn check_cgroup(is_contained: bool) -> Check {
     let shows_own_top = |root: &Path| {
         let mountinfo = container::read("/proc/self/mountinfo");
         container::mount_at(&mountinfo, &root.to_string_lossy()).is_some_and(|(_, shown)| shown == "/")
@@ -123,11 +123,11 @@ fn check_cgroup() -> Check {
     }
 }
 
-fn check_bpffs() -> Check {
+fn check_bpffs(is_contained: bool) -> Check {
     let fix = mount_command(&format!("-t bpf bpf {BPFFS}"));
     if !is_mounted(BPFFS, BPF_FS_MAGIC) {
         Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), fix)
-    } else if CONTAINER.is_some() && is_read_only(BPFFS.as_ref()) {
+    } else if is_contained && is_read_only(BPFFS.as_ref()) {
         Check::failed("bpffs", format!("{BPFFS} is read-only"), fix)
     } else {
         Check::passed("bpffs", BPFFS)

@@ -39,7 +39,7 @@ fn describe(missing: &[Capability]) -> (String, String) {
     let uses: Vec<_> = missing.iter().map(|(_, name, purpose)| format!("CAP_{name}, {purpose}")).collect();
     let names: Vec<_> = missing.iter().map(|(_, name, _)| *name).collect();
     let fix = match *CONTAINER {
-        Some(_) => format!("start the container with --cap-add={}", names.join(",")),
+        Some(_) => format!("start the container with --cap-add={}", names.join(" --cap-add=")),
         None => format!("start the services with CAP_{}", names.join(" and CAP_")),
     };
     (format!("root lacks {}", uses.join("; and ")), fix)

@@ -9,14 +9,20 @@ use std::sync::LazyLock;
 use agsh_base::text;
 
 /// The container of this process. There is one if the process has a PID namespace or a cgroup namespace of its own, or
-/// another root file system than the first process.
+/// another root file system than the first process. A distribution of WSL counts as a host.
 pub static CONTAINER: LazyLock<Option<Container>> = LazyLock::new(|| {
-    let own = read("/proc/self/mountinfo");
-    let first = read("/proc/1/mountinfo");
-    let has_other_root = mount_at(&first, "/").zip(mount_at(&own, "/")).is_some_and(|(first, own)| first != own);
-    let is_contained = !Namespace::Pid.is_the_hosts() || !Namespace::Cgroup.is_the_hosts() || has_other_root;
-    is_contained.then(|| Container::identify(&own, &read("/run/.containerenv"), &read("/proc/sys/kernel/hostname")))
+    let mounts = read("/proc/self/mountinfo");
+    let is_contained = !Namespace::Pid.is_the_hosts() || !Namespace::Cgroup.is_the_hosts() || has_other_root(&mounts);
+    // Docker's containers on Windows have the same kernel, but not this mount.
+    let is_wsl = || read("/proc/sys/kernel/osrelease").contains("microsoft") && mount_at(&mounts, "/init").is_some();
+    (is_contained && !is_wsl())
+        .then(|| Container::identify(&mounts, &read("/run/.containerenv"), &read("/proc/sys/kernel/hostname")))
 });
+
+fn has_other_root(own_mounts: &str) -> bool {
+    let first = read("/proc/1/mountinfo");
+    mount_at(&first, "/").zip(mount_at(own_mounts, "/")).is_some_and(|(first, own)| first != own)
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Container {
@@ -28,6 +34,18 @@ pub struct Container {
 }
 
 impl Container {
+    /// Whether the root of this process's cgroup namespace is the container's own cgroup. It is not if the container
+    /// shares that namespace with the host, or with an outer container such as a node of kind.
+    pub fn has_own_cgroups() -> bool {
+        /// Where a container's first process is: at the top, or where agsh, Docker or systemd has moved it.
+        const OWN: [&str; 3] = ["0::/", "0::/init", "0::/init.scope"];
+        let first = if has_other_root(&read("/proc/self/mountinfo")) { "self" } else { "1" };
+        let cgroups = read(&format!("/proc/{first}/cgroup"));
+        // Only root is sure to see that process, and the services check again.
+        let is_hidden = cgroups.is_empty() && !nix::unistd::geteuid().is_root();
+        !Namespace::Cgroup.is_the_hosts() && (is_hidden || cgroups.lines().any(|line| OWN.contains(&line)))
+    }
+
     fn identify(mountinfo: &str, podman_file: &str, hostname: &str) -> Self {
         let given = podman_file.lines().find_map(|line| line.strip_prefix("name=")).map(|name| name.trim_matches('"'));
         // Both runtimes mount these files from a directory that is named by the id.
@@ -47,15 +65,20 @@ pub enum Namespace {
 }
 
 impl Namespace {
-    /// Whether this process is in the first namespace of this kind, whose inode number is fixed. A kernel that was
-    /// built without the kind has only that one.
+    /// Whether this process is in the first namespace of this kind.
     pub fn is_the_hosts(self) -> bool {
-        let (name, inode) = match self {
+        self.inner_id().is_none()
+    }
+
+    /// The inode number of this process's namespace, unless that is the first, whose number is fixed. A kernel that was
+    /// built without the kind has only the first.
+    pub fn inner_id(self) -> Option<u64> {
+        let (name, first) = match self {
             Self::Cgroup => ("cgroup", 0xEFFF_FFFB),
             Self::Pid => ("pid", 0xEFFF_FFFC),
             Self::User => ("user", 0xEFFF_FFFD),
         };
-        !fs::metadata(format!("/proc/self/ns/{name}")).is_ok_and(|found| found.ino() != inode)
+        Some(fs::metadata(format!("/proc/self/ns/{name}")).ok()?.ino()).filter(|&id| id != first)
     }
 }
 

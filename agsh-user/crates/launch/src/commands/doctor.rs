@@ -63,7 +63,7 @@ pub fn run(args: &Args) -> ExitCode {
 }
 
 fn check_bpf_tier(has_binaries: bool) -> Vec<Check> {
-    let mut checks = host_checks::checks();
+    let mut checks = host_checks::checks_of_caller(&Home::from_env());
     // Only the enforcer can prove that the hooks deny access. Do not start it on a host that has already failed a
     // check.
     if has_binaries && checks.iter().all(|check| check.ok) {

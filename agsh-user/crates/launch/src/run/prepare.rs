@@ -13,7 +13,6 @@ use agsh_ipc::run::Tier;
 use agsh_ipc::{host_checks, privileges};
 use agsh_manifest::guards;
 use agsh_policy::{Observing, SealedManifest, Source};
-use agsh_sys::container::CONTAINER;
 use anyhow::{Context as _, ensure};
 use nix::unistd::{User, geteuid};
 
@@ -228,9 +227,9 @@ fn agent_program(
 fn prepare_host_as_root(user: &User, tier: Tier, home: &Home) -> anyhow::Result<()> {
     // An ordinary user may be unable to read the files that these checks look at, and leaves them to the enforcer.
     if tier == Tier::Bpf {
-        Refusal::unless_passed(host_checks::checks()).map_err(Error::from)?;
+        Refusal::unless_passed(host_checks::checks_of_caller(home)).map_err(Error::from)?;
     }
-    if CONTAINER.is_some() {
+    if !home.launch_socket().exists() {
         privileges::require_basic()?;
     }
     ensure!(!user.uid.is_root(), "a run is never root; name its user with --user NAME");

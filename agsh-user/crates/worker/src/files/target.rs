@@ -58,6 +58,7 @@ pub(crate) fn evaluator(worker: &Worker) -> io::Result<&Evaluator> {
 }
 
 /// Renames with `renameat2`. The seccomp filter stops plain `rename` calls, which then wait for the git guard's thread.
+/// On arm64 the C library makes that same call here if there are no `flags`.
 pub(crate) fn rename(from: &Path, to: &Path, flags: RenameFlags) -> nix::Result<()> {
     renameat2(AT_FDCWD, from, AT_FDCWD, to, flags)
 }
