@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support import ocsf
 from support.agsh import eventually, is_alive, populate
-from support.container import LEAST
+from support.container import ENOUGH, LEAST
 from support.guest import doctor, failures
 from support.probe import Probe
 from support.session import FILES, MANIFEST
@@ -30,8 +30,7 @@ def hooks():
 def test_the_least_privileges_are_enough_and_events_name_the_container(container, tree):
     box = container(*ONLY_THE_LEAST)
     assert len(box.follow_the_doctor()) == 3
-    checks = doctor(box)
-    assert all(check["ok"] for check in checks.values()) and box.name in checks["container"]["detail"]
+    assert failures(box) == {} and box.name in doctor(box)["container"]["detail"]
     with Probe(box, tree(FILES), MANIFEST) as run:
         assert is_held(run)
         assert [box.cli(step, run.run_id).returncode for step in ("pause", "resume")] == [0, 0]
@@ -50,7 +49,7 @@ def test_the_least_privileges_are_enough_and_events_name_the_container(container
 
 def test_the_containers_limits_and_its_end_hold_for_its_runs(container, tree):
     before = hooks()
-    box = container("--cap-add=SYS_ADMIN", "--memory=400m", "--memory-swap=400m", "--pids-limit=200")
+    box = container(ENOUGH, "--memory=400m", "--memory-swap=400m", "--pids-limit=200")
     box.follow_the_doctor()
     assert doctor(box)["limits"]["detail"] == "limits.memory is 300 MiB by default; limits.processes is 50 by default"
     run = Probe(box, tree(FILES), MANIFEST + 'limits = { memory = "2GiB", processes = 1000 }')
@@ -69,8 +68,8 @@ def test_the_containers_limits_and_its_end_hold_for_its_runs(container, tree):
 def test_two_containers_and_the_host_do_not_disturb_each_other(agsh, container, tree):
     """One has the host's bpffs, in which its pins outlast it."""
     on_the_host = Probe(agsh, tree(FILES), MANIFEST)
-    first = container("--cap-add=SYS_ADMIN", "--volume=/sys/fs/bpf:/sys/fs/bpf")
-    second = container("--cap-add=SYS_ADMIN")
+    first = container(ENOUGH, "--volume=/sys/fs/bpf:/sys/fs/bpf")
+    second = container(ENOUGH)
     populate(first.config, {"host.toml": 'require.refuse_outside = ["id"]'})
     installations = [agsh, first, second]
     for box in (first, second):
@@ -130,3 +129,17 @@ def test_a_distribution_of_wsl_is_a_host_and_leaves_the_others_runs_alone(agsh, 
         said = subprocess.check_output(command, cwd="/", text=True)
         assert said.startswith("text") and "kernel_denied" in said and '"container"' not in said
         assert is_held(other)
+
+
+def test_a_dev_containers_user_needs_no_root_once_the_services_run(container, tree):
+    """Such a container often has a read-only image, and hides a file by mounting /dev/null on it."""
+    workspace = tree(FILES)
+    flags = ["--read-only", *(f"--tmpfs={path}:notmpcopyup" for path in ("/run", "/tmp", "/var/tmp", "/var/lib"))]
+    flags += [f"--volume={workspace}:/mnt", "--volume=/dev/null:/mnt/.env"]
+    box = container(ENOUGH, *flags)
+    box.follow_the_doctor()
+    assert failures(box) == {}
+    as_alice = "cd /mnt && HOME=/home/alice setpriv --reuid alice --regid alice --init-groups agsh"
+    script = "cat a .env </dev/null && echo >/dev/null && echo edited >a"
+    done = box.shell(f"{as_alice} doctor >&2 && {as_alice} run --role engineer -- sh -c '{script}'")
+    assert (done.returncode, done.stdout, (workspace / "a").read_text()) == (0, "text", "edited\n"), done.stderr

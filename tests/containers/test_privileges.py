@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from support.container import LEAST
-from support.guest import doctor, failures, new_directory
+from support.container import ENOUGH, LEAST
+from support.guest import KERNEL, doctor, failures, new_directory
 from support.session import FILES, MANIFEST
 
 PROFILE = Path("/usr/share/containers/seccomp.json")
@@ -34,7 +34,7 @@ def test_doctor_names_all_that_a_default_container_lacks(container, tree):
     box = container()
     fixes = {name: check["fix"] for name, check in failures(box).items()}
     assert fixes == {
-        "privileges": "start the container with --cap-add=SYS_ADMIN",
+        "privileges": "start the container with --cap-add=SYS_ADMIN" + " --cap-add=NET_ADMIN" * (KERNEL < (6, 9)),
         "lsm": "as root in the container, run `mount -t securityfs securityfs /sys/kernel/security`",
         "cgroup": "as root in the container, run `mount -o remount,bind,rw /sys/fs/cgroup`",
         "bpffs": "as root in the container, run `mount -t bpf bpf /sys/fs/bpf`",
@@ -47,7 +47,7 @@ def test_doctor_names_all_that_a_default_container_lacks(container, tree):
 
 
 def test_each_missing_capability_is_named(container, tree):
-    box = container("--cap-add=SYS_ADMIN")
+    box = container(ENOUGH)
     box.follow_the_doctor()
     run = f"agsh run --user alice --role engineer --workspace {tree()}"
     for name in LEAST:
@@ -71,7 +71,7 @@ def test_each_missing_capability_is_named(container, tree):
     ids=["the host's cgroup namespace", "the host's cgroups", "no bpf", "no mount"],
 )
 def test_a_container_that_could_not_hold_its_runs_is_refused(container, tree, flag, check, cause):
-    box = container("--cap-add=SYS_ADMIN", flag())
+    box = container(ENOUGH, flag())
     assert cause in failures(box)[check]["detail"] and cause in refusal(box, tree)
 
 

@@ -26,7 +26,8 @@ def status(pid):
 def test_doctor_sees_a_denial_by_each_hook_and_the_log_says_where_they_are(agsh, tree):
     checks = doctor(agsh)
     families = [f"{family} hooks" for family in ("file", "exec", "socket", "process", "system")]
-    names = ["kernel", "privileges", "lsm", "lockdown", "btf", "cgroup", "bpffs", "ftrace", "limits", "attachment"] + families
+    names = ["kernel", "privileges", "lsm", "lockdown", "btf", "cgroup", "bpffs", "ftrace", "limits", "attachment"]
+    names += families
     assert {name: check["ok"] for name, check in checks.items()} == dict.fromkeys(names, True)
     for family in families:
         denied, _, attached, *_ = checks[family]["detail"].split()

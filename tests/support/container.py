@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from support.agsh import PATIENCE, Agsh, populate
-from support.guest import doctor, new_directory
+from support.guest import KERNEL, active_lsms, doctor, new_directory
 
 # The guest has no systemd and no journal, and cannot keep images on its root.
 PODMAN = ["podman", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runtime=runc", "--storage-driver=vfs"]
@@ -16,7 +16,9 @@ SHARED = ["/scratch", "/home", "/opt/guest", "/usr/lib/python3.11"]
 # It adopts and reaps the services, as `--init` would.
 INIT = ["sh", "-c", "while :; do sleep 1000; done"]
 # As docs/containers.md has them.
-LEAST = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN"]
+ADDED = ["SYS_ADMIN", *["NET_ADMIN"] * (KERNEL < (6, 9)), *["SYSLOG"] * ("bpf" not in active_lsms().split(","))]
+LEAST = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETPCAP", "SETUID", *ADDED]
+ENOUGH = f"--cap-add={','.join(ADDED)}"
 
 
 def podman(*args):

@@ -39,7 +39,8 @@ const COPIES: [(&str, &str); 4] = [
     ("usr/share/libc-bin/nsswitch.conf", "etc/nsswitch.conf"),
     ("usr/share/base-files/profile", "etc/profile"),
 ];
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 10] = [
+    ("etc/fstab", "# The initramfs has made the mounts.\n"),
     ("etc/pam.d/common-account", "account required pam_permit.so\n"),
     ("etc/pam.d/common-auth", "auth required pam_permit.so\n"),
     ("etc/pam.d/common-password", ""),

@@ -69,7 +69,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         Suite::Arm64 => arm64(&tools, args),
         Suite::Containers => {
             both(|| apt::install(&tools.cache, &["podman", "runc"]), || tools.checkout.build())?;
-            in_guest(&tools, args, "", "true", "tests/containers")
+            containers(&tools, args)
         }
         Suite::Agents => {
             tools.checkout.build()?;
@@ -112,6 +112,29 @@ fn kernels(tools: &Tools, args: &Args) -> Result<ExitCode> {
     }
     boots.extend(kernels.iter().map(Boot::without_bpf));
     Ok(suite::report(suite::run_all(tools, &selection, &boots)))
+}
+
+fn containers(tools: &Tools, args: &Args) -> Result<ExitCode> {
+    let all = || in_guest(tools, args, "", "true", "tests/containers");
+    if args.kernel.is_some() || !args.pytest.is_empty() {
+        return all();
+    }
+    // Which capabilities are needed depends on the kernel, and on how it was booted.
+    let on_other_hosts = || {
+        for (kernel, append) in [(Series::OLDEST, ""), (Series::DEFAULT, suite::WITHOUT_BPF), (Series::Newest, "")] {
+            let pytest = ["-k", "least or each_missing"].map(String::from).into();
+            let code = in_guest(
+                tools,
+                &Args { kernel: Some(kernel), pytest, ..args.clone() },
+                append,
+                "true",
+                "tests/containers",
+            )?;
+            ensure!(code == ExitCode::SUCCESS, "the tests of containers failed on Linux {kernel} {append}");
+        }
+        Ok(())
+    };
+    Ok(both(all, on_other_hosts)?.0)
 }
 
 fn arm64(tools: &Tools, args: &Args) -> Result<ExitCode> {

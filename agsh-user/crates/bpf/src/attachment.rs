@@ -1,8 +1,8 @@
 //! Chooses where to attach the hook programs, based on what this kernel supports.
 
 use agsh_ipc::check::Check;
-use agsh_ipc::host_checks;
 use agsh_ipc::run::Attachment;
+use agsh_ipc::{host_checks, kernel};
 
 use crate::btf::{Btf, RECURSION_FIX_MARKER};
 use crate::hooks;
@@ -11,14 +11,14 @@ use crate::preemption::Preemption;
 /// Chooses LSM hooks if `bpf` is an active LSM, and otherwise the `security_*` functions. Either is refused on a kernel
 /// that could skip a program there.
 pub(crate) fn choose(btf: &Btf<'_>) -> Result<Attachment, Check> {
-    let list = host_checks::lsm_list().unwrap_or_default();
-    if host_checks::has_bpf(&list) {
+    let list = kernel::lsm_list().unwrap_or_default();
+    if kernel::has_bpf(&list) {
         if btf.function(RECURSION_FIX_MARKER).is_some() {
             return Ok(Attachment::Lsm);
         }
         let detail = format!(
             "Linux {} can skip an LSM program without an error: it lacks a fix that came with 6.1.54",
-            host_checks::release()
+            kernel::release()
         );
         return Err(Check::failed("kernel", detail, "install a newer kernel, and reboot"));
     }

@@ -11,7 +11,7 @@ use std::io::{BufRead, BufReader};
 use std::sync::OnceLock;
 
 use agsh_base::error::{Context as _, Error, Result};
-use agsh_ipc::host_checks;
+use agsh_ipc::kernel;
 
 use crate::btf::Btf;
 use crate::query::{LoadedQuery, Query};
@@ -54,7 +54,7 @@ impl Preemption {
     }
 
     fn dynamic() -> Result<Self> {
-        let bytes = host_checks::read_btf()?;
+        let bytes = kernel::read_btf()?;
         let btf = Btf::of_kernel(&bytes)?;
         let value = |model: &'static str| Some((btf.enumerator(&format!("preempt_dynamic_{model}"))?, model));
         let values = SAFE_MODELS.into_iter().chain(OTHER_MODELS).filter_map(value).collect();

@@ -15,7 +15,7 @@ use agsh_common::table::Device;
 use agsh_ipc::check::Check;
 use agsh_ipc::helper::{self, Helper};
 use agsh_ipc::run::{Attachment, RunId};
-use agsh_ipc::{host_checks, refusal};
+use agsh_ipc::{host_checks, kernel, refusal};
 use agsh_sys::wire;
 use nix::errno::Errno;
 
@@ -145,7 +145,7 @@ fn check_family(family: &str, outcomes: &[(&str, Outcome)], attachment: Attachme
     }
     let fix = match attachment {
         Attachment::Lsm if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Allowed) => {
-            refusal::advice_on_mismatch(&host_checks::release())
+            refusal::advice_on_mismatch(&kernel::release())
         }
         Attachment::Lsm => "run agsh under no seccomp filter or policy of another LSM that refuses these calls".into(),
         Attachment::SecurityFunctions => host_checks::how_to_activate_bpf(),

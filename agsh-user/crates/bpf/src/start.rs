@@ -1,8 +1,8 @@
 //! Brings up enforcement: checks the host, loads the programs, and tests that they deny.
 
 use agsh_base::home::Home;
-use agsh_ipc::host_checks;
 use agsh_ipc::refusal::Refusal;
+use agsh_ipc::{host_checks, kernel};
 
 use crate::btf::Btf;
 use crate::cgroup::Cgroup;
@@ -14,7 +14,7 @@ use crate::{attachment, hooks, instance, load, placement, self_test};
 /// live runs stay confined throughout an upgrade.
 pub fn start(home: &Home) -> Result<(Kernel, EventRing), Refusal> {
     Refusal::unless_passed(host_checks::checks_of_services())?;
-    let bytes = host_checks::read_btf()?;
+    let bytes = kernel::read_btf()?;
     let btf = Btf::of_kernel(&bytes).map_err(|error| Refusal::of_mismatch(error.to_string()))?;
     let attachment = attachment::choose(&btf)?;
     let has_namespace_hook = btf.function(&hooks::function(attachment, hooks::USER_NAMESPACE_HOOK)).is_some();

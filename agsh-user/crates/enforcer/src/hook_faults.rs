@@ -9,7 +9,7 @@ use std::sync::{Arc, mpsc};
 use agsh_base::error::{Context as _, Result};
 use agsh_base::sync::lock;
 use agsh_bpf::freeze_all;
-use agsh_ipc::host_checks;
+use agsh_ipc::kernel;
 use agsh_ipc::run::Tier;
 
 use crate::grants;
@@ -19,7 +19,7 @@ use crate::state::Enforcer;
 /// Starts the thread, unless `bpf` is an active LSM. It needs root. Call it before the programs are loaded, so that
 /// those that earlier services left are checked before they are reused or replaced.
 pub(crate) fn start(enforcer: &Arc<Enforcer>) -> Result<()> {
-    if host_checks::lsm_list().is_some_and(|list| host_checks::has_bpf(&list)) {
+    if kernel::lsm_list().is_some_and(|list| kernel::has_bpf(&list)) {
         return Ok(());
     }
     enforcer.watchdog.watch_pinned(&enforcer.home)?;

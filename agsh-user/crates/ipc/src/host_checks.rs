@@ -1,10 +1,8 @@
 //! Checks that this host has what the BPF programs need, and says how to fix what it lacks. Nothing here changes the
 //! host or needs root.
 
-use std::fs::read_to_string;
 use std::path::Path;
 
-use agsh_base::error::{Context as _, Result};
 use agsh_base::home::Home;
 use agsh_base::text;
 use agsh_sys::container::{self, CONTAINER, Container};
@@ -14,11 +12,11 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
 use crate::check::Check;
+use crate::kernel::{BTF, LSM_LIST, lsm_list, release};
 use crate::privileges;
 
-const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub const BPFFS: &str = "/sys/fs/bpf";
-const LSM_LIST: &str = "/sys/kernel/security/lsm";
+
 const OS_RELEASE: &str = "/etc/os-release";
 const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 
@@ -150,25 +148,6 @@ fn is_read_only(path: &Path) -> bool {
 
 fn is_mounted(path: &str, kind: FsType) -> bool {
     statfs(path).is_ok_and(|found| found.filesystem_type() == kind)
-}
-
-pub fn read_btf() -> Result<Vec<u8>> {
-    std::fs::read(BTF).context(format_args!("cannot read {BTF}"))
-}
-
-/// Returns the kernel's release, for use in messages only. Support is decided by probing features, since distributions
-/// backport fixes and features to old version numbers.
-pub fn release() -> String {
-    container::read("/proc/sys/kernel/osrelease").trim().into()
-}
-
-/// Returns the active LSMs as a comma-separated list, or `None` if securityfs cannot be read.
-pub fn lsm_list() -> Option<String> {
-    read_to_string(LSM_LIST).ok().map(|list| list.trim().into())
-}
-
-pub fn has_bpf(list: &str) -> bool {
-    list.split(',').any(|name| name == "bpf")
 }
 
 /// Returns instructions for adding `bpf` to the active LSMs.

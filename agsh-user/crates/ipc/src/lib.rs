@@ -13,6 +13,7 @@ pub mod ending;
 pub mod helper;
 pub mod host_checks;
 pub mod installation;
+pub mod kernel;
 pub mod launch;
 pub mod limit;
 pub mod privileges;

@@ -9,6 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::geteuid;
 
 use crate::check::Check;
+use crate::kernel;
 
 /// A capability's number, its name, and what the services do with it.
 type Capability = (u32, &'static str, &'static str);
@@ -23,8 +24,26 @@ const BASIC: [Capability; 7] = [
     (7, "SETUID", "to become a run's user"),
     (8, "SETPCAP", "to take all capabilities from a run"),
 ];
-/// The kernel also takes this in place of `CAP_BPF`, `CAP_PERFMON` and, for loading programs, `CAP_NET_ADMIN`.
+/// The kernel also takes this in place of `CAP_BPF` and `CAP_PERFMON`.
 const SYS_ADMIN: Capability = (21, "SYS_ADMIN", "to load BPF programs, and to make a run's namespaces and mounts");
+
+const NET_ADMIN: Capability = (12, "NET_ADMIN", "to check a run's packets, on a kernel before 6.9");
+const SYSLOG: Capability = (34, "SYSLOG", "to find the preemption model, since bpf is not an active LSM");
+
+/// Whether this kernel asks for a capability that only some do.
+fn is_needed_here(capability: Capability) -> bool {
+    match capability {
+        // With this function, the kernel began to take `CAP_SYS_ADMIN` in its place.
+        NET_ADMIN => {
+            !kernel::read_btf().is_ok_and(|btf| btf.split(|&byte| byte == 0).any(|it| it == b"bpf_token_capable"))
+        }
+        SYSLOG => {
+            let is_dynamic = container::read("/proc/sys/kernel/version").contains("PREEMPT_DYNAMIC");
+            CONTAINER.is_some() && is_dynamic && kernel::lsm_list().is_some_and(|list| !kernel::has_bpf(&list))
+        }
+        _ => true,
+    }
+}
 
 /// Returns those of `needed` that this process lacks, if it is root. For another user it returns those that root would
 /// lack here.
@@ -65,7 +84,8 @@ pub(crate) fn check() -> Check {
             "this is a user namespace, as in a rootless container, and no capability there can load BPF programs";
         return Check::failed(NAME, detail, "have root start the container, without a user namespace");
     }
-    let missing = missing(BASIC.into_iter().chain([SYS_ADMIN]));
+    let mut missing = missing(BASIC.into_iter().chain([SYS_ADMIN, NET_ADMIN, SYSLOG]));
+    missing.retain(|&capability| is_needed_here(capability));
     if !missing.is_empty() {
         let (detail, fix) = describe(&missing);
         return Check::failed(NAME, detail, fix);

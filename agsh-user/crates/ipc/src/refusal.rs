@@ -4,7 +4,7 @@ use agsh_base::error::Error;
 use nix::errno::Errno;
 
 use crate::check::Check;
-use crate::host_checks;
+use crate::kernel;
 
 /// The prefixes of lines in a verifier's log that report progress, or remark on a call that is then accepted.
 const REMARKS: [&str; 3] = ["Validating ", "Func#", "reg type unsupported for arg#"];
@@ -41,7 +41,7 @@ impl Refusal {
 
     /// Reports a kernel that differs from what the programs expect.
     pub fn of_mismatch(detail: String) -> Self {
-        Check::failed("programs", detail, advice_on_mismatch(&host_checks::release())).into()
+        Check::failed("programs", detail, advice_on_mismatch(&kernel::release())).into()
     }
 }
 
