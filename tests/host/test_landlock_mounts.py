@@ -18,7 +18,6 @@ RULES = """fs.read = ["{outside}"]
     limits = {{ memory = "256MiB", processes = 8 }}"""
 FILES = ["a", "src/a", "src/deep/a.key", "vault/a", "shelf/shut", "shelf/open", "docs/locked", "docs/a", "frozen/a"]
 SCRIPT = "#!/bin/sh\nexit 0\n"
-MOUNT, UMOUNT, UNSHARE, SETNS, OPEN_TREE, PIDFD_GETFD, MOUNT_SETATTR = 165, 166, 272, 308, 428, 438, 442
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["shared", "own"])
@@ -67,9 +66,9 @@ def test_mounts_hold_denies_and_guards_on_what_exists(run, allowed, denied, errn
 def test_no_program_undoes_a_mount_or_gets_at_the_workers_descriptors(run):
     for line in ["CapPrm", "CapEff", "CapBnd"]:
         assert run.value(f"'{line}:\\t' + '0' * 16 in read(f'/proc/{{os.getppid()}}/status')")
-    calls = [f"{UMOUNT}, b'vault', 2", f"{MOUNT}, b'.', b'src', 0, 4096, 0", f"{OPEN_TREE}, -100, b'.', 1"]
-    calls += [f"{MOUNT_SETATTR}, -100, b'frozen', 0, 0, 0", f"{UNSHARE}, 0x10020000", f"{SETNS}, 0, 0"]
-    calls += [f"{PIDFD_GETFD}, os.pidfd_open(os.getppid()), 0, 0"]
+    calls = ["SYS_umount2, b'vault', 2", "SYS_mount, b'.', b'src', 0, 4096, 0", "SYS_open_tree, -100, b'.', 1"]
+    calls += ["SYS_mount_setattr, -100, b'frozen', 0, 0, 0", "SYS_unshare, 0x10020000", "SYS_setns, 0, 0"]
+    calls += ["SYS_pidfd_getfd, os.pidfd_open(os.getppid()), 0, 0"]
     assert {run.attempt(f"syscall({call})") for call in calls} == {"EPERM"}
     assert run.attempt("os.stat('/proc/self/fd/0'); os.stat('/proc/self/root/usr')") == "ok"
     for path in ["{os.getppid()}/fd/0", "{os.getppid()}/root/usr", f"{run.process.pid}/root/usr"]:

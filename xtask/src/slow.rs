@@ -156,6 +156,14 @@ fn arm64(tools: &Tools, args: &Args) -> Result<ExitCode> {
         let hooks = Boot::with_bpf(kernel, &["-k", "test_files or test_exec or test_sockets or test_processes"]);
         boots.push(Boot { name: format!("{} without bpf", kernel.name()), append: suite::WITHOUT_BPF.into(), ..hooks });
     }
+    if let Some(kernel) = kernels.first().filter(|_| args.pytest.is_empty()) {
+        // These test the Landlock tier's mounts, and the calls of git's that differ on arm64. The guest may open too few
+        // files for the limit on mounts.
+        let more =
+            ["tests/host/test_landlock_mounts.py", "tests/host/test_file_writes.py", "-k", "not number_of_mounts"];
+        let name = format!("{} landlock", kernel.name());
+        boots.push(Boot { name, suite: "tests/host/test_git_guards.py", ..Boot::with_bpf(kernel, &more) });
+    }
     let mut outcomes = suite::run_all(tools, &selection, &boots);
     for kernel in kernels.iter().filter(|_| args.pytest.is_empty()) {
         outcomes.push(Outcome::of(&format!("{} demo", kernel.name()), |tally| {
