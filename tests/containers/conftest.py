@@ -19,8 +19,8 @@ def container():
     assert os.uname().release.startswith(os.environ["AGSH_KERNEL"] + "."), "this is not the guest that was asked for"
     started = []
 
-    def start(*flags):
-        started.append(Container(f"box-{next(NUMBERS)}", flags))
+    def start(*flags, **options):
+        started.append(Container(f"box-{next(NUMBERS)}", flags, **options))
         return started[-1]
 
     yield start

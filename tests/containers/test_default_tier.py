@@ -8,7 +8,7 @@ from pathlib import Path
 from support import ocsf
 from support.agsh import eventually, is_alive, populate
 from support.container import ENOUGH, LEAST
-from support.guest import doctor, failures
+from support.guest import KERNEL, doctor, failures
 from support.probe import Probe
 from support.session import FILES, MANIFEST
 
@@ -29,7 +29,7 @@ def hooks():
 
 def test_the_least_privileges_are_enough_and_events_name_the_container(container, tree):
     box = container(*ONLY_THE_LEAST)
-    assert len(box.follow_the_doctor()) == 3
+    assert len(box.follow_the_doctor()) == (2 if KERNEL < (6, 9) else 3)
     assert failures(box) == {} and box.name in doctor(box)["container"]["detail"]
     with Probe(box, tree(FILES), MANIFEST) as run:
         assert is_held(run)
@@ -68,7 +68,7 @@ def test_the_containers_limits_and_its_end_hold_for_its_runs(container, tree):
 def test_two_containers_and_the_host_do_not_disturb_each_other(agsh, container, tree):
     """One has the host's bpffs, in which its pins outlast it."""
     on_the_host = Probe(agsh, tree(FILES), MANIFEST)
-    first = container(ENOUGH, "--volume=/sys/fs/bpf:/sys/fs/bpf")
+    first = container(ENOUGH, has_hosts_bpffs=True)
     second = container(ENOUGH)
     populate(first.config, {"host.toml": 'require.refuse_outside = ["id"]'})
     installations = [agsh, first, second]

@@ -46,6 +46,16 @@ def test_doctor_names_all_that_a_default_container_lacks(container, tree):
     assert (asked.returncode, asked.stdout) == (0, "text")
 
 
+def test_a_bpffs_of_its_own_is_refused_where_the_containers_end_would_hang_the_kernel(container, tree):
+    box = container(ENOUGH, has_hosts_bpffs=False)
+    box.follow_the_doctor()
+    assert box.shell("mountpoint -q /sys/fs/bpf || mount -t bpf bpf /sys/fs/bpf").returncode == 0
+    if KERNEL < (6, 9):
+        assert "--volume=/sys/fs/bpf:/sys/fs/bpf:rslave" in refusal(box, tree)
+    else:
+        assert failures(box) == {}
+
+
 def test_each_missing_capability_is_named(container, tree):
     box = container(ENOUGH)
     box.follow_the_doctor()

@@ -28,7 +28,10 @@ def podman(*args):
 class Container(Agsh):
     """Its commands are root's, by way of `podman exec`, and its runs are alice's."""
 
-    def __init__(self, name, flags):
+    def __init__(self, name, flags, has_hosts_bpffs=KERNEL < (6, 9)):
+        if has_hosts_bpffs:
+            subprocess.run(["mount", "--make-shared", "/sys/fs/bpf"], check=True)
+            flags = [*flags, "--volume=/sys/fs/bpf:/sys/fs/bpf:rslave"]
         top = populate(new_directory(), {"upper/": "", "work/": ""})
         # Under /scratch, the container would see each of its files by two paths.
         self.name, self.root = name, populate(f"/run/images/{name}", {})

@@ -119,10 +119,10 @@ fn containers(tools: &Tools, args: &Args) -> Result<ExitCode> {
     if args.kernel.is_some() || !args.pytest.is_empty() {
         return all();
     }
-    // Which capabilities are needed depends on the kernel, and on how it was booted.
+    // Which capabilities and mounts are needed depends on the kernel, and on how it was booted.
     let on_other_hosts = || {
         for (kernel, append) in [(Series::OLDEST, ""), (Series::DEFAULT, suite::WITHOUT_BPF), (Series::Newest, "")] {
-            let pytest = ["-k", "least or each_missing"].map(String::from).into();
+            let pytest = ["-k", "least or each_missing or bpffs"].map(String::from).into();
             let code = in_guest(
                 tools,
                 &Args { kernel: Some(kernel), pytest, ..args.clone() },

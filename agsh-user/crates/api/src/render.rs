@@ -340,6 +340,7 @@ mod tests {
             enforcement: "bpf".into(),
             scope: [("repo".into(), "app".into())].into(),
             hash: "ab".into(),
+            container: None,
             rule_id: String::new(),
             kind: Some(Kind::KernelDenied(proto::KernelDenied {
                 process,

@@ -12,7 +12,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
 use crate::check::Check;
-use crate::kernel::{BTF, LSM_LIST, lsm_list, release};
+use crate::kernel::{self, BTF, LSM_LIST, lsm_list, release};
 use crate::privileges;
 
 pub const BPFFS: &str = "/sys/fs/bpf";
@@ -122,6 +122,11 @@ fn check_cgroup(is_contained: bool) -> Check {
 }
 
 fn check_bpffs(is_contained: bool) -> Check {
+    // The container's last process would unmount a bpffs of its own, and so detach the programs.
+    if is_contained && !is_bpffs_the_hosts() && kernel::can_deadlock_when_a_namespace_ends() {
+        let detail = format!("{BPFFS} is not the host's, and before 6.9 Linux can deadlock when such a container ends");
+        return Check::failed("bpffs", detail, format!("start the container with --volume={BPFFS}:{BPFFS}:rslave"));
+    }
     let fix = mount_command(&format!("-t bpf bpf {BPFFS}"));
     if !is_mounted(BPFFS, BPF_FS_MAGIC) {
         Check::failed("bpffs", format!("bpffs is not mounted at {BPFFS}"), fix)
@@ -130,6 +135,13 @@ fn check_bpffs(is_contained: bool) -> Check {
     } else {
         Check::passed("bpffs", BPFFS)
     }
+}
+
+/// Only a mount that receives propagation shows that its file system is also mounted elsewhere.
+fn is_bpffs_the_hosts() -> bool {
+    let mountinfo = container::read("/proc/self/mountinfo");
+    let last = mountinfo.lines().rfind(|line| line.split(' ').nth(4) == Some(BPFFS)).unwrap_or_default();
+    last.split(' ').skip(6).take_while(|field| *field != "-").any(|field| field.starts_with("master:"))
 }
 
 /// The programs attach through ftrace, and stop running without any error when it is switched off.
@@ -181,11 +193,5 @@ mod tests {
         assert!(fix("ID=ubuntu\nID_LIKE=debian").contains("add lsm=apparmor,bpf to GRUB_CMDLINE_LINUX"));
         assert!(fix("ID=\"rocky\"\nID_LIKE=\"rhel centos fedora\"").contains("grubby"));
         assert!(fix("ID=other").contains("the kernel's command line"));
-    }
-
-    #[test]
-    fn only_the_whole_word_bpf_counts() {
-        assert!(has_bpf("yama,bpf"));
-        assert!(!has_bpf("yama,bpfx"));
     }
 }

@@ -12,6 +12,18 @@ pub fn read_btf() -> Result<Vec<u8>> {
     std::fs::read(BTF).context(format_args!("cannot read {BTF}"))
 }
 
+/// Whether a function, type or field of the kernel has this name.
+pub(crate) fn has_name(name: &str) -> bool {
+    read_btf().is_ok_and(|btf| btf.split(|&byte| byte == 0).any(|found| found == name.as_bytes()))
+}
+
+/// Whether the kernel can deadlock if a process detaches a BPF program while its PID namespace ends. The detaching waits
+/// for a grace period of RCU Tasks, that for the namespace's first process to exit, and that for all the others. Nothing
+/// on the host can attach a program afterwards. The fix in 6.9 added this field.
+pub(crate) fn can_deadlock_when_a_namespace_ends() -> bool {
+    has_name("rcu_tasks_holdout") && !has_name("rcu_tasks_exit_list")
+}
+
 /// Returns the kernel's release, for use in messages only. Support is decided by probing features, since distributions
 /// backport fixes and features to old version numbers.
 pub fn release() -> String {
@@ -25,4 +37,15 @@ pub fn lsm_list() -> Option<String> {
 
 pub fn has_bpf(list: &str) -> bool {
     list.split(',').any(|name| name == "bpf")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_word_bpf_counts() {
+        assert!(has_bpf("yama,bpf"));
+        assert!(!has_bpf("yama,bpfx"));
+    }
 }

@@ -34,9 +34,7 @@ const SYSLOG: Capability = (34, "SYSLOG", "to find the preemption model, since b
 fn is_needed_here(capability: Capability) -> bool {
     match capability {
         // With this function, the kernel began to take `CAP_SYS_ADMIN` in its place.
-        NET_ADMIN => {
-            !kernel::read_btf().is_ok_and(|btf| btf.split(|&byte| byte == 0).any(|it| it == b"bpf_token_capable"))
-        }
+        NET_ADMIN => !kernel::has_name("bpf_token_capable"),
         SYSLOG => {
             let is_dynamic = container::read("/proc/sys/kernel/version").contains("PREEMPT_DYNAMIC");
             CONTAINER.is_some() && is_dynamic && kernel::lsm_list().is_some_and(|list| !kernel::has_bpf(&list))
