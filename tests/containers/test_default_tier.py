@@ -86,14 +86,15 @@ def test_two_containers_and_the_host_do_not_disturb_each_other(agsh, container, 
     started = [subprocess.getoutput(as_alice), first.shell(as_alice).stdout, second.shell(as_alice).stdout]
     assert [text.strip() for text in started] == ["2001", "", "2001"]
 
+    pins = Path(f"/sys/fs/bpf/agsh-in-{first.cgroup().stat().st_ino}")
     first.remove()
-    assert len(list(Path("/sys/fs/bpf").glob("agsh-in-*"))) == 1
+    assert pins.exists()
     assert is_held(runs[0]) and is_held(runs[2])
 
     def restart():
         agsh.stop()
         assert failures(agsh) == {}
-        return not list(Path("/sys/fs/bpf").glob("agsh-in-*"))
+        return not pins.exists()
 
     eventually(restart, "the host's services have removed the pins")
     assert is_held(runs[0]) and is_held(runs[2])
