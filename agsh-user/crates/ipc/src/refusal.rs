@@ -101,7 +101,7 @@ mod tests {
     #[test]
     fn a_refusal_before_the_verifier_is_not_blamed_on_the_kernels_version() {
         let fix = |errno| Refusal::of_program("bpf", errno, "").0.remove(0).fix;
-        assert!(fix(Errno::EPERM).unwrap().contains("CAP_BPF"));
+        assert!(fix(Errno::EPERM).unwrap().contains("seccomp filter"));
         assert_eq!(fix(Errno::ENOMEM), None);
     }
 
