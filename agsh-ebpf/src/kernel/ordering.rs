@@ -8,7 +8,7 @@
 //! LSE to a loop that ends in `dmb ish`. So a barrier is such an operation on a word of the stack, which no other
 //! processor has in its cache. It is in assembly, since the compiler would drop an atomic operation on a local.
 //!
-//! An emulator cannot show that a barrier is missing. `tests/arm64` checks that the kernel has compiled each one.
+//! An emulator cannot show that a barrier is missing. `tests/guest/test_arm64.py` checks the compiled programs.
 
 #[cfg(bpf_target_arch = "aarch64")]
 pub use self::arm64::Barrier;
