@@ -61,6 +61,9 @@ class Root:
         pipe = subprocess.PIPE
         self.holder = subprocess.Popen(["unshare", "--mount", "sh", "-ec", PIVOT], stdin=pipe, stdout=pipe)
         assert self.holder.stdout and self.holder.stdout.readline() == b"ready\n"
+        # The figures are for a host, and agsh takes another root than the first process's for a container. A mount over
+        # / shows as that process's root, while every process outside keeps the files that it had.
+        subprocess.run(["mount", "--bind", TOP, "/"], check=True)
 
     def command(self, *words: str, as_root: bool = False, directory: str = WORKSPACE) -> list[str]:
         user = [] if as_root else [f"--setuid={USER.pw_uid}", f"--setgid={USER.pw_gid}"]
