@@ -110,6 +110,11 @@ impl<'a> Btf<'a> {
         word(self.types, place + 4)
     }
 
+    /// The offset in bytes of a member, which is named as for [`Self::bit_offset`].
+    pub(crate) fn byte_offset(&self, path: &str) -> Option<u64> {
+        self.bit_offset(path).map(|bits| bits / 8)
+    }
+
     /// The offset in bits of `struct.member` or `struct.member.member`.
     pub(crate) fn bit_offset(&self, path: &str) -> Option<u64> {
         let mut names = path.split('.');

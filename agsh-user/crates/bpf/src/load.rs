@@ -239,16 +239,15 @@ fn attach_to_cgroup(object: &mut Ebpf, parent: &Cgroup, links: &Path) -> Result<
 
 /// Looks up one value of the [`Layout`] for this kernel.
 fn resolve(btf: &Btf<'_>, attachment: Attachment, source: Source, placement: &Placement) -> Result<u64, Refusal> {
-    let bytes = |member: &str| btf.bit_offset(member).map(|bits| bits / 8);
     let found = match source {
         Source::Offset(members) => {
-            members.iter().find_map(|member| bytes(member)).ok_or_else(|| format!("the field {}", members[0]))
+            members.iter().find_map(|member| btf.byte_offset(member)).ok_or_else(|| format!("the field {}", members[0]))
         }
-        Source::Optional(member) => Ok(bytes(member).unwrap_or(ABSENT)),
+        Source::Optional(member) => Ok(btf.byte_offset(member).unwrap_or(ABSENT)),
         Source::Bit(member) => btf.bit_offset(member).ok_or_else(|| format!("the field {member}")),
         Source::Arguments(hook) => return hooks::argument_count(btf, attachment, hook),
         Source::Element(array, index) => {
-            bytes(array).map(|start| start + 8 * index).ok_or_else(|| format!("the field {array}"))
+            btf.byte_offset(array).map(|start| start + 8 * index).ok_or_else(|| format!("the field {array}"))
         }
         Source::Constant(value) => Ok(value),
         Source::Placed(fact) => Ok(fact(placement)),

@@ -20,9 +20,7 @@ pub(crate) fn find(btf: &Btf<'_>, top: &Cgroup, parent: &Cgroup) -> Result<Place
         placement.top_level = ask(Query::level_of_cgroup(top.id, MAX_LEVEL), "cgroup")?;
     }
     if !Namespace::Pid.is_the_hosts() {
-        let offset = |member| {
-            btf.bit_offset(member).map(|bits| bits / 8).ok_or_else(|| Error::new(format!("the BTF lacks {member}")))
-        };
+        let offset = |member| btf.byte_offset(member).ok_or_else(|| Error::new(format!("the BTF lacks {member}")));
         let query = Query::current_task().read(offset("task_struct.thread_pid")?, 8).read(offset("pid.level")?, 4);
         placement.pid_level = ask(query, "PID namespace")?;
     }

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use agsh_base::home::Home;
 use agsh_base::text;
-use agsh_sys::container::{self, CONTAINER, Container};
-use agsh_sys::peer;
+use agsh_sys::container::{CONTAINER, Container};
+use agsh_sys::{peer, procfs};
 use nix::sys::statfs::{BPF_FS_MAGIC, FsType, statfs};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
@@ -53,7 +53,7 @@ fn check_container(container: &Container) -> Check {
         let fix = "start it with --cgroupns=private. In Kubernetes, add SYS_ADMIN to it and do not make it privileged";
         return Check::failed("container", detail, fix);
     }
-    let offsets = container::read("/proc/self/timens_offsets");
+    let offsets = procfs::read("/proc/self/timens_offsets");
     let is_offset = |line: &str| line.split_whitespace().skip(1).any(|number| number != "0");
     if offsets.lines().any(|line| line.starts_with("boottime") && is_offset(line)) {
         let detail = format!("{name} has a shifted boot clock, by which grants would expire at the wrong time");
@@ -82,7 +82,7 @@ fn check_lsm_list() -> Check {
 }
 
 fn check_lockdown() -> Check {
-    if container::read(LOCKDOWN).contains("[confidentiality]") {
+    if procfs::read(LOCKDOWN).contains("[confidentiality]") {
         let detail = "the kernel is locked down for confidentiality, so no BPF program may read its memory";
         Check::failed("lockdown", detail, "boot with lockdown=integrity in place of lockdown=confidentiality")
     } else {
@@ -100,8 +100,8 @@ fn check_btf() -> Check {
 
 fn check_cgroup(is_contained: bool) -> Check {
     let shows_own_top = |root: &Path| {
-        let mountinfo = container::read("/proc/self/mountinfo");
-        container::mount_at(&mountinfo, &root.to_string_lossy()).is_some_and(|(_, shown)| shown == "/")
+        let mountinfo = procfs::read("/proc/self/mountinfo");
+        procfs::mount_at(&mountinfo, &root.to_string_lossy()).is_some_and(|mount| mount.root == "/")
     };
     match peer::cgroup_root() {
         Some(root) if is_contained && !shows_own_top(&root) => {
@@ -116,7 +116,7 @@ fn check_cgroup(is_contained: bool) -> Check {
         None => Check::failed(
             "cgroup",
             "cgroup v2 is not mounted at /sys/fs/cgroup",
-            boot_option("systemd.unified_cgroup_hierarchy=1", &container::read(OS_RELEASE)),
+            boot_option("systemd.unified_cgroup_hierarchy=1", &procfs::read(OS_RELEASE)),
         ),
     }
 }
@@ -139,14 +139,13 @@ fn check_bpffs(is_contained: bool) -> Check {
 
 /// Only a mount that receives propagation shows that its file system is also mounted elsewhere.
 fn is_bpffs_the_hosts() -> bool {
-    let mountinfo = container::read("/proc/self/mountinfo");
-    let last = mountinfo.lines().rfind(|line| line.split(' ').nth(4) == Some(BPFFS)).unwrap_or_default();
-    last.split(' ').skip(6).take_while(|field| *field != "-").any(|field| field.starts_with("master:"))
+    let mountinfo = procfs::read("/proc/self/mountinfo");
+    procfs::mount_at(&mountinfo, BPFFS).is_some_and(|mount| mount.is_slave)
 }
 
 /// The programs attach through ftrace, and stop running without any error when it is switched off.
 fn check_ftrace() -> Check {
-    if container::read("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
+    if procfs::read("/proc/sys/kernel/ftrace_enabled").trim() == "0" {
         let detail = "kernel.ftrace_enabled is 0, which stops BPF hooks";
         Check::failed("ftrace", detail, "sudo sysctl kernel.ftrace_enabled=1")
     } else {
@@ -164,7 +163,7 @@ fn is_mounted(path: &str, kind: FsType) -> bool {
 
 /// Returns instructions for adding `bpf` to the active LSMs.
 pub fn how_to_activate_bpf() -> String {
-    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &container::read(OS_RELEASE))
+    boot_option(&format!("lsm={},bpf", lsm_list().unwrap_or_default()), &procfs::read(OS_RELEASE))
 }
 
 /// Returns instructions for adding a kernel option on the distribution that `os_release` describes.

@@ -3,7 +3,7 @@
 use std::fs::read_to_string;
 
 use agsh_base::error::{Context as _, Result};
-use agsh_sys::container;
+use agsh_sys::procfs;
 
 pub(crate) const BTF: &str = "/sys/kernel/btf/vmlinux";
 pub(crate) const LSM_LIST: &str = "/sys/kernel/security/lsm";
@@ -12,22 +12,24 @@ pub fn read_btf() -> Result<Vec<u8>> {
     std::fs::read(BTF).context(format_args!("cannot read {BTF}"))
 }
 
-/// Whether a function, type or field of the kernel has this name.
-pub(crate) fn has_name(name: &str) -> bool {
-    read_btf().is_ok_and(|btf| btf.split(|&byte| byte == 0).any(|found| found == name.as_bytes()))
+/// Returns for each name whether a function, type or field of the kernel has it. This reads megabytes of BTF.
+pub(crate) fn has_names<const N: usize>(names: [&str; N]) -> [bool; N] {
+    let btf = read_btf().unwrap_or_default();
+    names.map(|name| btf.split(|&byte| byte == 0).any(|found| found == name.as_bytes()))
 }
 
 /// Whether the kernel can deadlock if a process detaches a BPF program while its PID namespace ends. The detaching waits
 /// for a grace period of RCU Tasks, that for the namespace's first process to exit, and that for all the others. Nothing
 /// on the host can attach a program afterwards. The fix in 6.9 added this field.
 pub(crate) fn can_deadlock_when_a_namespace_ends() -> bool {
-    has_name("rcu_tasks_holdout") && !has_name("rcu_tasks_exit_list")
+    let [has_rcu_tasks, is_fixed] = has_names(["rcu_tasks_holdout", "rcu_tasks_exit_list"]);
+    has_rcu_tasks && !is_fixed
 }
 
 /// Returns the kernel's release, for use in messages only. Support is decided by probing features, since distributions
 /// backport fixes and features to old version numbers.
 pub fn release() -> String {
-    container::read("/proc/sys/kernel/osrelease").trim().into()
+    procfs::read("/proc/sys/kernel/osrelease").trim().into()
 }
 
 /// Returns the active LSMs as a comma-separated list, or `None` if securityfs cannot be read.

@@ -1,8 +1,8 @@
 //! Checks that root's services have the capabilities that they need, and that no filter takes their use away.
 
 use agsh_base::error::{Error, Result};
-use agsh_sys::attempts;
-use agsh_sys::container::{self, CONTAINER, Namespace};
+use agsh_sys::container::{CONTAINER, Namespace};
+use agsh_sys::{attempts, procfs};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -34,9 +34,9 @@ const SYSLOG: Capability = (34, "SYSLOG", "to find the preemption model, since b
 fn is_needed_here(capability: Capability) -> bool {
     match capability {
         // With this function, the kernel began to take `CAP_SYS_ADMIN` in its place.
-        NET_ADMIN => !kernel::has_name("bpf_token_capable"),
+        NET_ADMIN => kernel::has_names(["bpf_token_capable"]) == [false],
         SYSLOG => {
-            let is_dynamic = container::read("/proc/sys/kernel/version").contains("PREEMPT_DYNAMIC");
+            let is_dynamic = procfs::read("/proc/sys/kernel/version").contains("PREEMPT_DYNAMIC");
             CONTAINER.is_some() && is_dynamic && kernel::lsm_list().is_some_and(|list| !kernel::has_bpf(&list))
         }
         _ => true,
@@ -47,7 +47,7 @@ fn is_needed_here(capability: Capability) -> bool {
 /// lack here.
 fn missing(needed: impl IntoIterator<Item = Capability>) -> Vec<Capability> {
     let key = if geteuid().is_root() { "CapEff:" } else { "CapBnd:" };
-    let status = container::read("/proc/self/status");
+    let status = procfs::read("/proc/self/status");
     let held = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix(key)?.trim(), 16).ok());
     needed.into_iter().filter(|(number, ..)| held.unwrap_or(0) >> number & 1 == 0).collect()
 }

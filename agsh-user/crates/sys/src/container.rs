@@ -8,6 +8,8 @@ use std::sync::LazyLock;
 
 use agsh_base::text;
 
+use crate::procfs::{mount_at, read};
+
 /// The container of this process. There is one if the process has a PID namespace or a cgroup namespace of its own, or
 /// another root file system than the first process. A distribution of WSL counts as a host.
 pub static CONTAINER: LazyLock<Option<Container>> = LazyLock::new(|| {
@@ -21,7 +23,8 @@ pub static CONTAINER: LazyLock<Option<Container>> = LazyLock::new(|| {
 
 fn has_other_root(own_mounts: &str) -> bool {
     let first = read("/proc/1/mountinfo");
-    mount_at(&first, "/").zip(mount_at(own_mounts, "/")).is_some_and(|(first, own)| first != own)
+    let (Some(first), Some(own)) = (mount_at(&first, "/"), mount_at(own_mounts, "/")) else { return false };
+    first.device != own.device || first.root != own.root
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -51,7 +54,7 @@ impl Container {
         // Both runtimes mount these files from a directory that is named by the id.
         let files = ["/run/.containerenv", "/etc/hostname"].into_iter().filter_map(|file| mount_at(mountinfo, file));
         let id = files
-            .filter_map(|(_, root)| root.rsplit_once("containers/")?.1.split('/').next())
+            .filter_map(|mount| mount.root.rsplit_once("containers/")?.1.split('/').next())
             .find(|id| id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
         Self { name: text::clip(given.unwrap_or(hostname.trim())), id: id.unwrap_or_default().into() }
     }
@@ -80,20 +83,6 @@ impl Namespace {
         };
         Some(fs::metadata(format!("/proc/self/ns/{name}")).ok()?.ino()).filter(|&id| id != first)
     }
-}
-
-/// Returns the device of the last mount on `point`, and the path within that file system which it shows.
-pub fn mount_at<'a>(mountinfo: &'a str, point: &str) -> Option<(&'a str, &'a str)> {
-    mountinfo.lines().rev().find_map(|line| {
-        let mut fields = line.split(' ').skip(2);
-        let found = (fields.next()?, fields.next()?);
-        (fields.next()? == point).then_some(found)
-    })
-}
-
-/// Reads a file of the kernel's or the runtime's. A missing one is empty.
-pub fn read(path: &str) -> String {
-    text::from_bytes(&fs::read(path).unwrap_or_default())
 }
 
 #[cfg(test)]

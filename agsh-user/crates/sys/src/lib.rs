@@ -30,6 +30,8 @@ pub mod path;
 #[forbid(unsafe_code)]
 pub mod peer;
 pub mod process;
+#[forbid(unsafe_code)]
+pub mod procfs;
 pub mod ring;
 pub mod seccomp;
 pub mod socket;
