@@ -7,6 +7,7 @@ from pathlib import Path
 
 from support import ocsf
 from support.agsh import eventually, is_alive, populate
+from support.collector import Collector
 from support.container import ENOUGH, LEAST
 from support.guest import KERNEL, doctor, failures
 from support.probe import Probe
@@ -45,6 +46,16 @@ def test_the_least_privileges_are_enough_and_events_name_the_container(container
         ocsf.validate(event)
         assert event["device"]["container"] == {"name": box.name, "uid": box.id}
     assert exported and box.cli("audit", "verify").returncode == 0
+
+
+def test_otlp_names_the_container(container):
+    box = container(ENOUGH, network="host")
+    box.follow_the_doctor()
+    with Collector() as collector:
+        box.configure(f'[export.siem]\notlp = "{collector.url}"')
+        assert failures(box) == {}
+        eventually(lambda: collector.taken, "an event is exported")
+        assert (collector.resource["container.name"], collector.resource["container.id"]) == (box.name, box.id)
 
 
 def test_the_containers_limits_and_its_end_hold_for_its_runs(container, tree):

@@ -1,15 +1,23 @@
 """A container that lacks a privilege gets a refusal that names it, and the Landlock tier only when it asks."""
 
+import contextlib
+import ctypes
+import errno
 import json
+import os
+import struct
 from pathlib import Path
 
 import pytest
 
 from support.container import ENOUGH, LEAST
 from support.guest import KERNEL, doctor, failures, new_directory
+from support.processor import with_call_numbers
 from support.session import FILES, MANIFEST
 
 PROFILE = Path("/usr/share/containers/seccomp.json")
+BPF_PROG_LOAD, BPF_OBJ_GET, BPF_OBJ_GET_INFO_BY_FD, BPF_RAW_TRACEPOINT_OPEN = 5, 7, 15, 17
+BPF_PROG_TYPE_LSM, BPF_LSM_MAC = 29, 27
 
 
 def without_calls(*names):
@@ -21,6 +29,39 @@ def without_calls(*names):
     path = new_directory() / "seccomp.json"
     path.write_text(json.dumps(profile))
     return f"--security-opt=seccomp={path}"
+
+
+def bpf(command, layout, *fields):
+    """Calls bpf(2). A field that is a buffer is passed by its address."""
+    fields = [ctypes.addressof(it) if isinstance(it, ctypes.Array) else it for it in fields]
+    request = ctypes.create_string_buffer(struct.pack(layout, *fields))
+    libc = ctypes.CDLL(None, use_errno=True)
+    result = libc.syscall(int(with_call_numbers("SYS_bpf")), command, request, struct.calcsize(layout))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"bpf({command})")
+    return result
+
+
+@contextlib.contextmanager
+def full_hook(name):
+    """Attaches programs that allow everything beside the host's program `name`, until the kernel takes no more."""
+    (pin,) = Path("/sys/fs/bpf/agsh").rglob(name)
+    return_zero = struct.pack("B7xB7x", 0xB7, 0x95)
+    path, info, code, licence = map(ctypes.create_string_buffer, (bytes(pin), 32, return_zero, b"GPL"))
+    opened = [bpf(BPF_OBJ_GET, "Q8x", path)]
+    try:
+        bpf(BPF_OBJ_GET_INFO_BY_FD, "IIQ", opened[0], len(info), info)
+        (function,) = struct.unpack_from("24xI", info)
+        with pytest.raises(OSError) as full:
+            for _ in range(100):
+                load = (BPF_PROG_TYPE_LSM, 2, code, licence, BPF_LSM_MAC, function)
+                opened.append(bpf(BPF_PROG_LOAD, "IIQQ44xI36xI", *load))
+                opened.append(bpf(BPF_RAW_TRACEPOINT_OPEN, "8xI4x", opened[-1]))
+        assert full.value.errno == errno.E2BIG
+        yield
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
 
 
 def refusal(box, tree):
@@ -93,6 +134,21 @@ def test_a_user_namespace_and_a_shifted_clock_are_refused(container, namespace, 
     box.follow_the_doctor()
     done = box.shell(f"unshare --fork {namespace} agsh doctor")
     assert done.returncode == 1 and cause in done.stdout
+
+
+def test_a_container_is_known_by_its_root_when_it_shares_the_hosts_processes_and_cgroups(container, tree):
+    box = container(ENOUGH, "--pid=host", "--cgroupns=host")
+    assert "shares its host's cgroup namespace" in refusal(box, tree)
+
+
+def test_a_hook_that_takes_no_more_programs_is_named(agsh, container, tree):
+    assert failures(agsh) == {}
+    box = container(ENOUGH)
+    box.follow_the_doctor()
+    with full_hook("path_unlink"):
+        assert "limit of 38 programs" in refusal(box, tree)
+    done = box.run(tree(FILES), MANIFEST, "sh", "-c", "cat a; rm vault/key")
+    assert done.stdout == "text" and "Permission denied" in done.stderr, done.stderr
 
 
 def test_a_container_that_shares_an_outer_containers_cgroups_is_refused(container):

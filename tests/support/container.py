@@ -28,7 +28,7 @@ def podman(*args):
 class Container(Agsh):
     """Its commands are root's, by way of `podman exec`, and its runs are alice's."""
 
-    def __init__(self, name, flags, has_hosts_bpffs=KERNEL < (6, 9)):
+    def __init__(self, name, flags, has_hosts_bpffs=KERNEL < (6, 9), network="none"):
         if has_hosts_bpffs:
             subprocess.run(["mount", "--make-shared", "/sys/fs/bpf"], check=True)
             flags = [*flags, "--volume=/sys/fs/bpf:/sys/fs/bpf:rslave"]
@@ -38,7 +38,8 @@ class Container(Agsh):
         layers = f"lowerdir=/,upperdir={top}/upper,workdir={top}/work"
         subprocess.run(["mount", "-t", "overlay", "-o", layers, "image", self.root], check=True)
         subprocess.run(["rm", "-rf", *(self.root / it for it in ("var/lib/agsh", "var/lib/agsh-keys", "etc/agsh"))])
-        flags = [*flags, *(f"--volume={path}:{path}:rbind" for path in SHARED), "--network=none", f"--hostname={name}"]
+        flags = [*flags, *(f"--volume={path}:{path}:rbind" for path in SHARED)]
+        flags += [f"--network={network}", f"--hostname={name}"]
         flags += [f"--env={key}" for key in os.environ if key.startswith("AGSH_") or key in ("PATH", "LANG")]
         self.id = podman("run", "--detach", f"--name={name}", *flags, "--rootfs", self.root, *INIT)
         self.enter = [*PODMAN, "exec", "--interactive", name]
