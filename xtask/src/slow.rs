@@ -236,12 +236,18 @@ fn find_or_fetch(tools: &Tools, name: &str) -> Result<PathBuf> {
 fn install(tools: &Tools, args: &Args) -> Result<PathBuf> {
     let (checkout, root) = (&tools.checkout, tools.checkout.target.join("installed"));
     progress("Installing the last commit with cargo");
+    // Cargo takes its clones never to change, and tells a workspace's crates apart only by their paths within it. So it
+    // would install an earlier build of them, be it of the checkout or of another commit. The dependencies can stay.
+    let builds = root.join("target");
+    let mut clean = checkout.command("cargo");
+    clean.args(["clean", "--workspace"]).args((!args.debug).then_some("--release"));
+    clean.arg("--target-dir").arg(&builds).run()?;
     let commit = checkout.command("git").args(["rev-parse", "HEAD"]).read()?;
     let mut cargo = command("cargo");
     cargo
         .args(["install", "agsh", "--locked", "--force", "--rev", &commit, "--git"])
         .arg(format!("file://{}", checkout.root.display()));
-    cargo.args(args.debug.then_some("--debug")).arg("--root").arg(&root).arg("--target-dir").arg(&checkout.target);
+    cargo.args(args.debug.then_some("--debug")).arg("--root").arg(&root).arg("--target-dir").arg(&builds);
     cargo.current_dir(env::temp_dir()).run()?;
     Ok(root.join("bin"))
 }
