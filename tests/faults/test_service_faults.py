@@ -16,6 +16,7 @@ from support.fixtures import agsh_per_test  # noqa: F401
 from support.log import busy, is_intact, left_open, sql
 from support.session import Session, kill_broker
 
+SEGMENT_EVENTS = 4096
 BUDGET = 10_000_000
 BUDGETED = f'extends = ["engineer"]\nbudget.calls = {BUDGET}'
 
@@ -184,6 +185,13 @@ def test_the_broker_gives_memory_back_after_a_burst(agsh, tree, figure):
     figure("the broker's heap in MiB before, in and after a burst", (before, peak, resident()))
 
 
+def is_indexed(agsh):
+    """Whether each whole segment is in the search index. The next broker would read any other in the background."""
+    [(head,)] = sql(agsh, "SELECT seq FROM head")
+    whole = (head + 1) // SEGMENT_EVENTS
+    return whole == 0 or sql(agsh, "SELECT count(*) FROM segments", file="search-index.sqlite") == [(whole,)]
+
+
 def test_a_restart_reads_no_more_after_many_calls_than_after_few(agsh, tree, figure):
     read = {}
     with Session(agsh, tree(), BUDGETED) as session:
@@ -192,8 +200,10 @@ def test_a_restart_reads_no_more_after_many_calls_than_after_few(agsh, tree, fig
                 eventually(lambda calls=calls, answered=answered: len(answered) >= calls, "the calls are made")
             behind = "SELECT (SELECT seq FROM head) - value FROM marks WHERE name LIKE '%.checkpoint.through'"
             eventually(lambda behind=behind: any(gap <= 1000 for (gap,) in sql(agsh, behind)), "there is a checkpoint")
+            eventually(lambda: is_indexed(agsh), "the search index has caught up")
             agsh.stop()
-            sql(agsh, "PRAGMA wal_checkpoint(TRUNCATE)")
+            for file in agsh.state.glob("*.sqlite"):
+                sql(agsh, "PRAGMA wal_checkpoint(TRUNCATE)", file=file.name)
             agsh.runs()
             session.result("get_session")
             read[calls] = of_the_broker(agsh, "io", "rchar") >> 10

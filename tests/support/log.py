@@ -13,9 +13,9 @@ def is_intact(agsh):
     return agsh.cli("audit", "verify").returncode == 0
 
 
-def sql(agsh, statement, *values):
-    """Runs one statement on the log, behind the broker's back."""
-    with contextlib.closing(sqlite3.connect(agsh.state / "log.sqlite", timeout=PATIENCE)) as db, db:
+def sql(agsh, statement, *values, file="log.sqlite"):
+    """Runs one statement on the log or its index, behind the broker's back."""
+    with contextlib.closing(sqlite3.connect(agsh.state / file, timeout=PATIENCE)) as db, db:
         return db.execute(statement, values).fetchall()
 
 
