@@ -30,7 +30,9 @@ def changes(agsh, here, directory):
     summaries = [
         it["summary"] for it in events if it["action"] == "summary" and it["target"] == f"{here.path}/{directory}"
     ]
-    return summaries, [it["target"] for it in events if it["target"].startswith(f"{here.path}/{directory}/")]
+    # `>` opens a file and then truncates it. That is a second event only if the hooks' next second starts in between.
+    others = [it["target"] for it in events if it["action"] != "set_attributes"]
+    return summaries, [path for path in others if path.startswith(f"{here.path}/{directory}/")]
 
 
 def test_a_flood_is_counted_exactly_and_what_was_there_before_keeps_its_events(agsh, here):
